@@ -1,0 +1,1 @@
+"""The recurrence and the trainer on each back end. Nothing here imports the rest of follmer."""
