@@ -1,0 +1,52 @@
+"""Random flows and batches of any shape, with different weights for each replicate."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from follmer.kernels.contract import TIME_INPUTS, Batch, Flow, Network, Transform
+from follmer.kernels.noise import Stream, stream_keys
+
+
+def random_network(members, sizes, seed=0):
+    rng = np.random.default_rng(seed)
+    weights = [rng.normal(size=(members, a, b)) / np.sqrt(max(a, 1)) for a, b in pairwise(sizes)]
+    biases = [0.3 * rng.normal(size=(members, b)) for b in sizes[1:]]
+    return Network(tuple(w.astype(np.float32) for w in weights), tuple(b.astype(np.float32) for b in biases))
+
+
+def random_flow(replicates=1, hidden=(64, 64), targets=1, features=5, steps=4, stochastic=False, transform=None):
+    """Every coefficient of the table is in use, so that a back end cannot drop one unnoticed."""
+    rng = np.random.default_rng(1)
+    t = np.linspace(0.1, 0.9, steps)
+    low, high = [0.8, 0.1, -0.2, 0.1, -0.3, 0.2], [1.0, 0.4, 0.2, 0.4, 0.3, 1.0]
+    table = np.column_stack([t, np.sqrt(1 - t**2), rng.uniform(low, high, size=(steps, 6))])
+    table[:, 5] *= stochastic * (np.arange(steps) != 1)
+    field = random_network(replicates, [targets + TIME_INPUTS + features, *hidden, targets])
+    return Flow(field, table, transform or Transform.identity(targets))
+
+
+def random_batch(flow, rows, draws, shared=False, seed=0, **fields):
+    rng = np.random.default_rng(2)
+    replicates = flow.field.members
+    leading = (1 if shared else replicates, rows)
+    return Batch(
+        conditions=rng.normal(size=(*leading, flow.field.inputs - flow.targets - TIME_INPUTS)).astype(np.float32),
+        location=rng.normal(size=(*leading, flow.targets)),
+        scale=rng.uniform(0.5, 2, size=(*leading, flow.targets)),
+        draws=draws,
+        keys=stream_keys(seed, Stream.SAMPLING, range(replicates)),
+        **fields,
+    )
+
+
+def draws_of(sampler, flow, batch):
+    out = np.full((len(batch.keys), batch.rows, batch.draws, flow.targets), np.nan)
+    sampler.draw(batch, out)
+    return out
+
+
+def moments_of(sampler, flow, batch):
+    out = np.full((len(batch.keys), batch.rows, flow.targets, 2), np.nan)
+    sampler.moments(batch, out)
+    return out
