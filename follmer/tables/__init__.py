@@ -1,0 +1,1 @@
+"""Reading tables, turning their columns into model inputs, and writing results."""

@@ -1,0 +1,52 @@
+"""Dates as people write them."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR = r"(\d{4}|\d\d)"
+_DATE = (
+    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]{_YEAR}|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ]{_YEAR}|{_MONTH} \d\d?,? \d{{4}}"
+)
+DATE_LIKE = rf"(?i)^(?P<date>{_DATE})(,?[ T]+(?P<time>\d.*))?$"
+
+# Only slashes and dashes leave the order open; with dots, the day comes first.
+_OVER_12 = r"(1[3-9]|2\d|3[01])"
+DAY_FIRST = rf"^{_OVER_12}[-/]\d\d?[-/]"
+MONTH_FIRST = rf"^\d\d?[-/]{_OVER_12}[-/]"
+EITHER_FIRST = r"^\d\d?[-/]\d\d?[-/]"
+
+
+@lru_cache(maxsize=4096)
+def _iso_date(text: str, day_first: bool) -> str:
+    first, second, third = re.split(r"[-/., ]+", text)
+    if first.isalpha():
+        pattern, first = "%b %d", first[:3]
+    elif second.isalpha():
+        pattern, second = "%d %b", second[:3]
+    elif len(first) == 4:
+        pattern, first, second, third = "%m %d", second, third, first
+    else:
+        pattern = "%d %m" if day_first or "." in text else "%m %d"
+    year = "%Y" if len(third) == 4 else "%y"
+    return datetime.strptime(f"{first} {second} {third}", f"{pattern} {year}").date().isoformat()
+
+
+def _iso_time(text: str) -> str:
+    hour, _, rest = text.upper().removesuffix("UTC").replace(" ", "").partition(":")
+    if rest.endswith(("AM", "PM")):
+        return f"{int(hour) % 12 + 12 * rest.endswith('PM'):02}:{rest[:-2]}"
+    return f"{int(hour):02}:{rest}"
+
+
+def epoch_seconds(text: str, day_first: bool) -> float | None:
+    """None if `text` is no date. A time without a zone is taken as UTC."""
+    if parts := re.match(DATE_LIKE, text):
+        with suppress(ValueError):
+            date, time = _iso_date(parts["date"], day_first), _iso_time(parts["time"] or "0:00")
+            moment = datetime.fromisoformat(f"{date}T{time}")
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None

@@ -1,0 +1,212 @@
+"""From a table's columns to the float32 features that the networks see."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from follmer.errors import FollmerError, FollmerWarning
+from follmer.tables import cells
+from follmer.tables.frames import Column, Frame, as_frame, find_columns, folded
+from follmer.tables.limits import ABSURD
+from follmer.tables.notices import Notices, counted
+
+__all__ = ["CYCLES", "Categorical", "Encoder", "Notices", "Numeric", "squash"]
+
+CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
+_BLOCK_CELLS = 65_536  # few enough to stay in cache from one pass to the next
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A column encoded as squash((x − centre) / spread), or 0 where x is missing.
+
+    A date's x is in epoch seconds, UTC, and a boolean's is 0 or 1. A column that was constant in training
+    has an infinite `spread`, and encodes as 0 whatever it holds.
+    """
+
+    name: str
+    kind: cells.Kind
+    centre: float
+    spread: float
+    flag_missing: bool = False
+    periods: tuple[float, ...] = ()  # each adds sin then cos of 2π·x/period, both 0 unless x is finite
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical:
+    """A column encoded as its level's row of `table`, float32 (levels + 1, k); unseen values get the last."""
+
+    name: str
+    levels: tuple[str, ...]
+    table: np.ndarray
+
+    @cached_property
+    def _exact(self) -> dict[str, int]:
+        return {level: row for row, level in enumerate(self.levels)}
+
+    @cached_property
+    def _loose(self) -> dict[str, int]:
+        return {folded(level): row for level, row in reversed(self._exact.items())}
+
+    def rows_for(self, labels: Sequence[str]) -> np.ndarray:
+        """The table row of each label. One that matches no level exactly may differ in case and spacing."""
+        exact, unseen = self._exact, len(self.levels)
+        rows = [exact[text] if text in exact else self._loose.get(folded(text), unseen) for text in labels]
+        return np.array(rows, np.int64)
+
+
+def squash(values: np.ndarray) -> np.ndarray:
+    """Unchanged within ±4; an excess e beyond counts as e / (1 + e/4), so nothing passes ±8. NaN gives 0."""
+    size = np.maximum(np.abs(values), 4)
+    return np.where(size > 4, np.copysign(8 - 16 / size, values), np.where(size == 4, values, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """The layout is: numeric values, missing flags, sin and cos of periods, each category's table row."""
+
+    numeric: tuple[Numeric, ...]
+    categorical: tuple[Categorical, ...]
+    names: tuple[str, ...]  # every training column in order, also those left out
+    named: bool = True  # False when fitted on an array, whose names are made up
+
+    @cached_property
+    def width(self) -> int:
+        numeric = sum(1 + column.flag_missing + 2 * len(column.periods) for column in self.numeric)
+        return numeric + sum(column.table.shape[1] for column in self.categorical)
+
+    def encode(self, data: Any, notices: Notices | None = None, first_row: int = 0) -> np.ndarray:
+        """float32 (rows, width). `first_row` counts the rows of earlier batches, for messages."""
+        heard = Notices() if notices is None else notices
+        if self._takes_directly(data):
+            features = self.encode_numbers(data, heard, first_row)
+        else:
+            numbers, categories = self._read(as_frame(data), first_row)
+            features = self.encode_numbers(numbers, heard, first_row)
+            for (column, place), (codes, labels) in zip(self.category_places(), categories, strict=True):
+                rows = column.rows_for(labels)
+                features[:, place] = column.table[rows[codes]]
+                if (unseen := rows == len(column.levels)).any():
+                    examples = (labels[code] for code in np.flatnonzero(unseen))
+                    heard.unseen(column.name, int(unseen[codes].sum()), examples)
+        if notices is None:
+            for message in heard.messages():
+                warnings.warn(message, FollmerWarning, stacklevel=2)
+        return features
+
+    def raw(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
+        """float64 (rows, numeric) with NaN for missing, and (rows, categorical) of str objects.
+
+        A category that matches a level is spelt as that level.
+        """
+        numbers, categories = self._read(as_frame(data), 0)
+        texts = np.empty((len(numbers), len(categories)), object)
+        for at, (column, (codes, labels)) in enumerate(zip(self.categorical, categories, strict=True)):
+            rows = zip(column.rows_for(labels), labels, strict=True)
+            spelt = [column.levels[row] if row < len(column.levels) else label for row, label in rows]
+            texts[:, at] = np.array(spelt, object)[codes]
+        return np.ascontiguousarray(numbers), texts
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Each training column's name, and how it was read."""
+        read = {
+            column.name: f"category, {counted(len(column.levels), 'level')}" for column in self.categorical
+        }
+        for column in self.numeric:
+            parts = ["yes/no" if column.kind == "boolean" else column.kind]
+            parts += [f"{name} cycle" for name, period in CYCLES.items() if period in column.periods]
+            parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
+            read[column.name] = ", ".join(parts)
+        return [(name, read.get(name, "left out: an id")) for name in self.names]
+
+    def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Plain JSON values and named arrays, for `from_state`."""
+        from follmer.tables.state import to_state
+
+        return to_state(self)
+
+    @staticmethod
+    def from_state(meta: Any, arrays: Any) -> Encoder:
+        """The inverse of `to_state`. Its input is untrusted: anything wrong raises FollmerError."""
+        from follmer.tables.state import from_state
+
+        return from_state(meta, arrays)
+
+    def category_places(self) -> Iterator[tuple[Categorical, slice]]:
+        """Each categorical column, with the features that it fills."""
+        start = self.width - sum(column.table.shape[1] for column in self.categorical)
+        for column in self.categorical:
+            yield column, slice(start, start := start + column.table.shape[1])
+
+    def encode_numbers(self, numbers: np.ndarray, notices: Notices, first_row: int = 0) -> np.ndarray:
+        """(rows, numeric) raw values to (rows, width) features, in which the categories are left to fill."""
+        features = np.empty((len(numbers), self.width), np.float32)
+        step = _BLOCK_CELLS // (len(self.numeric) + 1) + 1
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(numbers) if self.numeric else 0, step):
+                block = slice(start, start + step)
+                self._encode_block(numbers[block], features[block], notices, first_row + start)
+        return features
+
+    def _encode_block(self, numbers: np.ndarray, out: np.ndarray, notices: Notices, first_row: int) -> None:
+        centre, spread, flagged, cyclic, periods = self._vectors
+        numbers = np.ascontiguousarray(numbers, np.float64)
+        scaled = numbers - centre
+        scaled /= spread
+        flat = scaled.reshape(-1)
+        unusual = (~(np.abs(flat) <= 4)).nonzero()[0]
+        if len(unusual):
+            flat[unusual] = squash(flat[unusual])
+        if np.fmax.reduce(np.abs(numbers), axis=None) >= ABSURD:
+            absurd = np.abs(numbers) >= ABSURD
+            for at in np.flatnonzero(absurd.any(axis=0)):
+                notices.absurd(self.numeric[at].name, first_row + np.flatnonzero(absurd[:, at]))
+        flags, waves = len(centre), len(centre) + len(flagged)
+        out[:, :flags] = scaled
+        if len(flagged):
+            out[:, flags:waves] = np.isnan(numbers[:, flagged])
+        if len(cyclic):
+            angle = 2 * np.pi * (numbers[:, cyclic] % periods / periods)
+            out[:, waves : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.sin(angle))
+            out[:, waves + 1 : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.cos(angle))
+
+    @cached_property
+    def _vectors(self) -> tuple[np.ndarray, ...]:
+        return (
+            np.array([column.centre for column in self.numeric]),
+            np.array([column.spread for column in self.numeric]),
+            np.flatnonzero([column.flag_missing for column in self.numeric]),
+            np.array([at for at, column in enumerate(self.numeric) for _ in column.periods], np.int64),
+            np.array([period for column in self.numeric for period in column.periods]),
+        )
+
+    def _takes_directly(self, data: Any) -> bool:
+        plain = type(data) is np.ndarray and data.dtype.kind in "biuf" and data.ndim == 2
+        return plain and data.shape[1] == len(self.names) == len(self.numeric)
+
+    def _read(self, frame: Frame, first_row: int) -> tuple[np.ndarray, list[tuple[np.ndarray, list[str]]]]:
+        columns = self._columns(frame, first_row)
+        numbers = np.empty((frame.rows, len(self.numeric)), order="F")
+        for at, column in enumerate(self.numeric):
+            numbers[:, at] = cells.numbers(next(columns), column.kind)
+        return numbers, [cells.labels(column) for column in columns]
+
+    def _columns(self, frame: Frame, first_row: int) -> Iterator[Column]:
+        used = [column.name for column in self.numeric] + [column.name for column in self.categorical]
+        if frame.named and (self.named or not set(used).isdisjoint(map(folded, frame.names))):
+            positions = find_columns(frame.names, used, others=self.names)
+        elif len(frame.names) == len(self.names):
+            position_of = {name: at for at, name in enumerate(self.names)}
+            positions = [position_of[name] for name in used]
+        else:
+            raise FollmerError(
+                f"X has {len(frame.names)} features, but the model is expecting {len(self.names)} features "
+                "as input. Columns without names are matched by position."
+            )
+        return (frame.column(position, first_row) for position in positions)

@@ -1,0 +1,55 @@
+"""Things that the user should hear once, however many batches they occur in."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+_SHOWN = 5
+
+
+def listed(items: Sequence[object], total: int | None = None) -> str:
+    """The first few of `items`, which stand for `total` in all."""
+    shown = ", ".join(map(str, items[:_SHOWN]))
+    hidden = (total or len(items)) - len(items[:_SHOWN])
+    return f"{shown} and {hidden:,} more" if hidden else shown
+
+
+def named_rows(rows: Sequence[int] | np.ndarray, total: int | None = None) -> str:
+    """Row indices as people count them: the first row under the header is row 1."""
+    total = total or len(rows)
+    return f"row{'s' * (total > 1)} {listed([row + 1 for row in rows[:_SHOWN]], total)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+class Notices:
+    """Counts odd cells by column, and keeps a few examples, so its size does not grow with the rows."""
+
+    def __init__(self) -> None:
+        self._unseen: dict[str, tuple[int, list[str]]] = {}
+        self._absurd: dict[str, tuple[int, list[int]]] = {}
+
+    def unseen(self, column: str, rows: int, values: Iterable[str]) -> None:
+        count, examples = self._unseen.get(column, (0, []))
+        self._unseen[column] = count + rows, list(dict.fromkeys([*examples, *values]))[:_SHOWN]
+
+    def absurd(self, column: str, rows: np.ndarray) -> None:
+        count, examples = self._absurd.get(column, (0, []))
+        self._absurd[column] = count + len(rows), [*examples, *rows[:_SHOWN].tolist()][:_SHOWN]
+
+    def messages(self) -> list[str]:
+        return [
+            f"Column {name!r} has a category not seen in training in {counted(count, 'row')} (such as "
+            f"{listed([quoted(value) for value in values])}). It is treated as an average category."
+            for name, (count, values) in self._unseen.items()
+        ] + [
+            f"Column {name!r} is infinite or beyond 1e30 in {named_rows(rows, count)}. "
+            "It is treated as an extreme value there, and no other row is affected."
+            for name, (count, rows) in self._absurd.items()
+        ]

@@ -1,0 +1,154 @@
+"""Reading text cells as numbers, booleans and dates, or saying which cell cannot be."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from follmer.errors import FollmerError
+from follmer.tables import dates
+from follmer.tables.arrow import from_numpy, from_strings, to_numpy
+from follmer.tables.cells import Kind
+from follmer.tables.frames import Column
+from follmer.tables.notices import named_rows, quoted
+
+_GAPS = from_strings(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-"])
+_NULL = pa.nulls(1, pa.large_string())[0]
+_TRUTH = {"yes": 1, "no": 0, "true": 1, "false": 0, "y": 1, "n": 0, "t": 1, "f": 0, "1": 1, "0": 0}
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
+# Amounts, percentages and measurements too: such a column is refused rather than taken for categories.
+_NUMBER_LIKE = (
+    r"(?i)^[-+−(]?(\p{Sc}\pZ?)?[-+−]?([.,]?\d[\d.,'’\pZ]*(e[-+]?\d+)?|inf)[-)]?"
+    r"(\pZ?[%\p{Sc}]|\pZ[a-z°/]{1,4})?$"
+)
+CERTAIN_DECIMAL_COMMA = r"^[-+]?((0|\d{4,}),\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?$"
+_SAMPLE = 2_000
+
+
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return to_numpy(pc.match_substring_regex(cells, pattern), False).astype(bool)
+
+
+def _tidy(cells: pa.Array) -> pa.Array:
+    """Without the spaces around them, and with every spelling of a missing value as null."""
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), _GAPS), _NULL, cells)
+
+
+def _refuse(column: Column, bad: np.ndarray, problem: str) -> NoReturn:
+    rows = np.flatnonzero(bad)
+    value = quoted(column.values[int(rows[0])].as_py())
+    others = f" It is the first of {len(rows):,} such cells: {named_rows(rows + column.first_row)}."
+    raise FollmerError(
+        f"Column {column.name!r}, {named_rows(rows[:1] + column.first_row)}: {value} {problem}."
+        + others * (len(rows) > 1)
+    )
+
+
+def _encoded(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
+    encoded = cells.dictionary_encode(null_encoding="encode")
+    return to_numpy(encoded.indices), [text or "" for text in encoded.dictionary.to_pylist()]
+
+
+def distinct(column: Column) -> tuple[np.ndarray, list[str]]:
+    """Codes (rows,) into the column's distinct texts."""
+    return _encoded(column.values)
+
+
+def _sample(cells: pa.Array) -> pa.Array:
+    if len(cells) <= _SAMPLE:
+        return cells
+    return cells.take(from_numpy(np.random.default_rng(0).integers(len(cells), size=_SAMPLE)))
+
+
+def kind_of(column: Column) -> Kind | None:
+    sample = _tidy(_sample(column.values)).drop_null()
+    if len(sample) < _SAMPLE // 2:
+        sample = _sample(_tidy(column.values).drop_null())
+    if 2 * np.count_nonzero(_matches(sample, dates.DATE_LIKE)) > len(sample):
+        return "date"
+    if 2 * np.count_nonzero(_matches(sample, _NUMBER_LIKE)) >= len(sample):
+        return "number"
+    if not pc.any(pc.is_in(pc.ascii_lower(sample), from_strings(list(_TRUTH)))).as_py():
+        return None
+    words = set(pc.ascii_lower(_tidy(column.values.unique())).drop_null().to_pylist())
+    return "boolean" if words <= {"yes", "no", "true", "false"} or words in ({"y", "n"}, {"t", "f"}) else None
+
+
+def numbers(column: Column, kind: Kind) -> np.ndarray:
+    readers: dict[Kind, Callable[[Column], np.ndarray]] = {
+        "number": _decimals,
+        "boolean": _booleans,
+        "date": _dates,
+    }
+    return readers[kind](column)
+
+
+def _cast(cells: pa.Array, target: pa.DataType) -> pa.Array | None:
+    with suppress(pa.ArrowInvalid):
+        cells[:64].cast(target)  # a failing cast is slow, as it words an error for every bad cell
+        return cells.cast(target)
+    return None
+
+
+def _decimals(column: Column) -> np.ndarray:
+    if not column.decimal_comma and (clean := _cast(column.values, pa.float64())) is not None:
+        return to_numpy(clean)
+    cells = pc.replace_substring(_tidy(column.values), "−", "-")
+    if column.decimal_comma or (
+        pc.any(pc.match_substring(cells, ",")).as_py() and _matches(cells, CERTAIN_DECIMAL_COMMA).any()
+    ):
+        dotted = pc.any(pc.match_substring(cells, ".")).as_py()
+        if dotted and (grouped := _matches(cells, r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$")).any():
+            _refuse(column, grouped, "may have a thousands separator, since others have decimal commas")
+        cells = pc.replace_substring(cells, ",", ".")
+    if (clean := _cast(cells, pa.float64())) is not None:
+        return to_numpy(clean)
+    bad = ~_matches(cells, _NUMBER) & to_numpy(cells.is_valid())
+    _refuse(column, bad, _why_not_a_number(cells[int(bad.argmax()) :][:1], bad.argmax() + column.first_row))
+
+
+def _why_not_a_number(cell: pa.Array, row: int) -> str:
+    if _matches(cell, r"^\D{0,2}\d{1,3}([.,'’\pZ]\d{2,3})*[.,'’\pZ]\d{3}([.,]\d*)?$")[0]:
+        return "seems to have a thousands separator. Save numbers without them, and with a decimal point"
+    if _matches(cell, "^#")[0]:
+        return "is a spreadsheet error. Correct or empty the cell"
+    if _matches(cell, _NUMBER_LIKE)[0]:
+        return "is not a plain number. Remove its unit or symbol, or declare the column categorical"
+    if row == 0:
+        return "is not a number. If this row holds units or a second header, remove it"
+    return "is not a number. Correct or empty the cell, or declare the column categorical when fitting"
+
+
+def _by_distinct_text(column: Column, read: Callable[[str], float | None], problem: str) -> np.ndarray:
+    codes, texts = _encoded(_tidy(column.values))
+    values = [read(text) if text else np.nan for text in texts]
+    if None in values:
+        _refuse(column, np.array([value is None for value in values])[codes], problem)
+    return np.array(values, np.float64)[codes]
+
+
+def _booleans(column: Column) -> np.ndarray:
+    return _by_distinct_text(
+        column, lambda text: _TRUTH.get(text.lower().removesuffix(".0")), "is neither yes nor no"
+    )
+
+
+def _dates(column: Column) -> np.ndarray:
+    for zone in (None, "UTC"):
+        if (clean := _cast(column.values, pa.timestamp("us", zone))) is not None:
+            return to_numpy(clean.cast(pa.int64())) / 1e6
+    cells = _tidy(column.values)
+    day_first, month_first = (
+        _matches(cells, pattern).sum() for pattern in (dates.DAY_FIRST, dates.MONTH_FIRST)
+    )
+    if not day_first and not month_first and (unclear := _matches(cells, dates.EITHER_FIRST)).any():
+        _refuse(column, unclear, "is an ambiguous date: day or month may come first. Write it as YYYY-MM-DD")
+    return _by_distinct_text(
+        column,
+        lambda text: dates.epoch_seconds(text, bool(day_first >= month_first)),
+        "is not a date, or not in the order of the others. Write it as YYYY-MM-DD",
+    )

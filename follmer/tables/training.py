@@ -1,0 +1,221 @@
+"""From the caller's columns to the arrays that training needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from follmer.errors import FollmerError
+from follmer.tables import cells, learning
+from follmer.tables.encoder import Encoder
+from follmer.tables.frames import Column, Frame, as_frame, check_distinct, find_columns, is_one_column
+from follmer.tables.limits import ABSURD, MAX_WIDTH
+from follmer.tables.notices import Notices, counted, named_rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    encoder: Encoder
+    features: np.ndarray  # float32 (rows, width); a category's target means are out of fold
+    targets: np.ndarray  # float64 (rows, targets)
+    target_names: tuple[str, ...]
+    flat: bool  # y was 1-D
+    weights: np.ndarray | None  # float64 (rows,)
+    groups: np.ndarray | None  # int64 (rows,), numbered from 0
+    rows_without_target: int
+    notices: list[str]
+
+
+def prepare(
+    X: Any, y: Any, sample_weight: Any = None, groups: Any = None, categorical: Sequence[str | int] = ()
+) -> TrainingSet:
+    """Fit an encoder, and encode the rows that have every target and a weight above zero.
+
+    `categorical` gives columns, by name or position, that hold categories though they may look like numbers.
+    """
+    frame, responses = as_frame(X), _responses(y)
+    check_distinct(frame.names)
+    check_distinct(responses.names)
+    _check_length("y", responses.rows, frame.rows)
+    if not frame.rows:
+        raise FollmerError("The table has no rows to learn from.")
+    targets = _targets(responses)
+    used = ~np.isnan(targets).any(axis=1)
+    without_target = int(np.count_nonzero(~used))
+    if not used.any():
+        raise FollmerError(f"No row has a value for the target {', '.join(map(repr, responses.names))}.")
+    notices = [f"Left out {counted(without_target, 'row')} with no target."] * (without_target > 0)
+    weights = None if sample_weight is None else _weights(sample_weight, used)
+    if weights is not None:
+        used &= weights > 0
+    rows = slice(None) if used.all() else np.flatnonzero(used)
+    targets, weights = targets[rows], None if weights is None else weights[rows]
+    groups = None if groups is None else _groups(_one_column(groups, "groups", frame.rows), rows)
+    encoder, features = _fit(frame, _declared(frame, categorical), rows, targets, weights, groups, notices)
+    names = tuple(name.strip() for name in responses.names)
+    return TrainingSet(
+        encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices
+    )
+
+
+def numeric_targets(y: Any) -> np.ndarray:
+    """float64 (rows, targets), with NaN for missing."""
+    return _targets(_responses(y))
+
+
+def select(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """The named columns, found in any letter case or spacing, under the table's own names."""
+    return table.select(find_columns(table.column_names, names))
+
+
+def split_columns(
+    table: pa.Table,
+    targets: Sequence[str],
+    drop: Sequence[str] = (),
+    weight: str | None = None,
+    group: str | None = None,
+) -> tuple[pa.Table, pa.Table, pa.Table | None, pa.Table | None]:
+    """X, y, weights and groups for `prepare`, each a table. Every column not named is a feature."""
+    names = table.column_names
+    y, weights, groups, dropped = (
+        find_columns(names, [name for name in wanted if name is not None])
+        for wanted in (targets, [weight], [group], drop)
+    )
+    for position in y:
+        if [*y, *weights, *groups, *dropped].count(position) > 1:
+            raise FollmerError(f"The target {names[position]!r} is named twice, or also given another role.")
+    features = sorted(set(range(len(names))).difference(y, weights, groups, dropped))
+    return (
+        table.select(features),
+        table.select(y),
+        table.select(weights) if weights else None,
+        table.select(groups) if groups else None,
+    )
+
+
+def _check_length(what: str, length: int, rows: int) -> None:
+    if length != rows:
+        raise FollmerError(f"Inconsistent numbers of rows: X has {rows:,}, but {what} has {length:,}.")
+
+
+def _responses(y: Any) -> Frame:
+    if y is None:
+        raise FollmerError("Fitting requires y to be passed, but the target y is None.")
+    frame = as_frame(y, "y", allow_flat=True)
+    if not frame.names:
+        raise FollmerError("There is no target column.")
+    return frame
+
+
+def _targets(frame: Frame) -> np.ndarray:
+    targets = np.empty((frame.rows, len(frame.names)))
+    for position in range(len(frame.names)):
+        column = frame.column(position)
+        kind = cells.kind_of(column)
+        if kind == "date":
+            raise FollmerError(f"The target {column.name!r} holds dates, but a target must be a number.")
+        targets[:, position] = cells.numbers(column, kind or "number")
+        if len(absurd := np.flatnonzero(np.abs(targets[:, position]) >= ABSURD)):
+            raise FollmerError(
+                f"The target {column.name!r} is infinite or beyond 1e30 in {named_rows(absurd)}."
+            )
+    return targets
+
+
+def _one_column(data: Any, what: str, rows: int) -> Column:
+    frame = as_frame(data, what, allow_flat=True)
+    if len(frame.names) != 1:
+        raise FollmerError(f"{what} must be one column, but has {len(frame.names)}.")
+    _check_length(what, frame.rows, rows)
+    return frame.column(0)
+
+
+def _weights(data: Any, used: np.ndarray) -> np.ndarray:
+    if np.isscalar(data):
+        data = np.full(len(used), data)
+    column = _one_column(data, "sample_weight", len(used))
+    weights = cells.numbers(column, "number").copy()
+    if len(bad := np.flatnonzero(used & ~((weights >= 0) & (weights < ABSURD)))):
+        raise FollmerError(
+            f"The weight {column.name!r} is missing, negative or infinite in {named_rows(bad)}."
+        )
+    if not weights[used].any():
+        raise FollmerError("Every sample weight is zero; at least one must be above zero.")
+    return weights
+
+
+def _groups(column: Column, rows: slice | np.ndarray) -> np.ndarray:
+    codes, labels = cells.labels(column)
+    codes = codes[rows]
+    if "" in labels:  # rows of no group are not related to each other
+        codes = np.where(codes == labels.index(""), len(labels) + np.arange(len(codes)), codes)
+    # Numbered by first appearance, so that the folds do not depend on the type of the source.
+    _, first, codes = np.unique(codes, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[codes]
+
+
+def _declared(frame: Frame, categorical: Sequence[str | int]) -> set[int]:
+    wanted = [categorical] if isinstance(categorical, str) else list(categorical)
+    positions = [int(entry) for entry in wanted if not isinstance(entry, str)]
+    for position in positions:
+        if not 0 <= position < len(frame.names):
+            raise FollmerError(f"Categorical column {position} is not among the {len(frame.names)} columns.")
+    return {*positions, *find_columns(frame.names, [entry for entry in wanted if isinstance(entry, str)])}
+
+
+def _is_id(column: Column, kind: cells.Kind | None, rows: slice | np.ndarray) -> bool:
+    """Text whose values nearly all differ, or whole numbers that do and are called an id."""
+    if kind is not None and not (kind == "number" and learning.has_id_name(column.name)):
+        return False
+    codes, labels = cells.labels(column)
+    whole = kind is None or not any("." in label or "," in label for label in labels)
+    return whole and learning.is_nearly_unique(codes[rows], labels)
+
+
+def _fit(
+    frame: Frame,
+    declared: set[int],
+    rows: slice | np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray | None,
+    groups: np.ndarray | None,
+    notices: list[str],
+) -> tuple[Encoder, np.ndarray]:
+    numeric, categories, odd = [], [], Notices()
+    numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
+    for position in range(len(frame.names)):
+        column = frame.column(position)
+        kind = None if position in declared or column.declared_category else cells.kind_of(column)
+        if position not in declared and _is_id(column, kind, rows):
+            notices.append(
+                f"Column {column.name!r} is not used: nearly all its values differ, as an id's do."
+            )
+        elif kind is None:
+            codes, labels = cells.labels(column)
+            categories.append(
+                learning.learn_categorical(column.name, codes[rows], labels, targets, weights, groups)
+            )
+        else:
+            values = cells.numbers(column, kind)
+            if len(absurd := np.flatnonzero(np.abs(values) >= ABSURD)):
+                odd.absurd(column.name, absurd)
+            numbers[:, len(numeric)] = values = values[rows]
+            numeric.append(learning.learn_numeric(column.name, kind, values))
+    notices += odd.messages()
+    names = tuple(name.strip() for name in frame.names)
+    encoder = Encoder(tuple(numeric), tuple(column for column, _, _ in categories), names, frame.named)
+    if encoder.width > MAX_WIDTH:
+        raise FollmerError(
+            f"The columns encode as {encoder.width:,} features, and the limit is {MAX_WIDTH:,}."
+        )
+    features = encoder.encode_numbers(numbers[:, : len(numeric)], Notices())
+    for (fitted, place), (_, levels, held_out) in zip(encoder.category_places(), categories, strict=True):
+        features[:, place] = fitted.table[levels]
+        features[:, place.stop - held_out.shape[1] : place.stop] = held_out
+    return encoder, features
