@@ -10,7 +10,11 @@ import pyarrow as pa
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:
-    """A 1-D numeric or boolean array, not copied when it is contiguous."""
+    """A 1-D numeric, boolean or datetime64 array, not copied when it is contiguous."""
+    if values.dtype.kind == "M":
+        ticks = from_numpy(values.astype("M8[us]").view(np.int64)).cast(pa.timestamp("us"))
+        valid = from_numpy(~np.isnat(values)).buffers()[1]
+        return pa.Array.from_buffers(ticks.type, len(values), [valid, ticks.buffers()[1]])
     if values.dtype == bool:
         return from_numpy(values.view(np.uint8)).cast(pa.bool_())
     buffer = pa.py_buffer(np.ascontiguousarray(values, values.dtype.newbyteorder("=")))

@@ -12,7 +12,7 @@ import numpy as np
 
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.tables import cells
-from follmer.tables.frames import Column, Frame, as_frame, find_columns, folded
+from follmer.tables.frames import Frame, as_frame, find_columns, folded
 from follmer.tables.limits import ABSURD
 from follmer.tables.notices import Notices, counted
 
@@ -87,7 +87,7 @@ class Encoder:
         if self._takes_directly(data):
             features = self.encode_numbers(data, heard, first_row)
         else:
-            numbers, categories = self._read(as_frame(data), first_row)
+            numbers, categories = self._read(as_frame(data), first_row, heard)
             features = self.encode_numbers(numbers, heard, first_row)
             for (column, place), (codes, labels) in zip(self.category_places(), categories, strict=True):
                 rows = column.rows_for(labels)
@@ -105,7 +105,7 @@ class Encoder:
 
         A category that matches a level is spelt as that level.
         """
-        numbers, categories = self._read(as_frame(data), 0)
+        numbers, categories = self._read(as_frame(data), 0, Notices())
         texts = np.empty((len(numbers), len(categories)), object)
         for at, (column, (codes, labels)) in enumerate(zip(self.categorical, categories, strict=True)):
             rows = zip(column.rows_for(labels), labels, strict=True)
@@ -119,7 +119,7 @@ class Encoder:
             column.name: f"category, {counted(len(column.levels), 'level')}" for column in self.categorical
         }
         for column in self.numeric:
-            parts = ["yes/no" if column.kind == "boolean" else column.kind]
+            parts: list[str] = ["yes/no" if column.kind == "boolean" else column.kind]
             parts += [f"{name} cycle" for name, period in CYCLES.items() if period in column.periods]
             parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
             read[column.name] = ", ".join(parts)
@@ -190,23 +190,23 @@ class Encoder:
         plain = type(data) is np.ndarray and data.dtype.kind in "biuf" and data.ndim == 2
         return plain and data.shape[1] == len(self.names) == len(self.numeric)
 
-    def _read(self, frame: Frame, first_row: int) -> tuple[np.ndarray, list[tuple[np.ndarray, list[str]]]]:
-        columns = self._columns(frame, first_row)
+    def _read(
+        self, frame: Frame, first_row: int, notices: Notices
+    ) -> tuple[np.ndarray, list[tuple[np.ndarray, list[str]]]]:
+        columns = (frame.column(position, first_row, notices) for position in self._positions(frame))
         numbers = np.empty((frame.rows, len(self.numeric)), order="F")
         for at, column in enumerate(self.numeric):
             numbers[:, at] = cells.numbers(next(columns), column.kind)
         return numbers, [cells.labels(column) for column in columns]
 
-    def _columns(self, frame: Frame, first_row: int) -> Iterator[Column]:
+    def _positions(self, frame: Frame) -> list[int]:
         used = [column.name for column in self.numeric] + [column.name for column in self.categorical]
         if frame.named and (self.named or not set(used).isdisjoint(map(folded, frame.names))):
-            positions = find_columns(frame.names, used, others=self.names)
-        elif len(frame.names) == len(self.names):
-            position_of = {name: at for at, name in enumerate(self.names)}
-            positions = [position_of[name] for name in used]
-        else:
+            return find_columns(frame.names, used, others=self.names)
+        if len(frame.names) != len(self.names):
             raise FollmerError(
                 f"X has {len(frame.names)} features, but the model is expecting {len(self.names)} features "
                 "as input. Columns without names are matched by position."
             )
-        return (frame.column(position, first_row) for position in positions)
+        position_of = {name: at for at, name in enumerate(self.names)}
+        return [position_of[name] for name in used]

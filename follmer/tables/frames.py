@@ -7,14 +7,14 @@ import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from follmer.errors import FollmerError
 from follmer.tables.limits import MAX_COLUMNS
-from follmer.tables.notices import listed
+from follmer.tables.notices import Notices, listed
 
 # What the reader knows about a file travels in the Arrow schema's metadata.
 POSITIONAL = b"follmer.positional"
@@ -28,6 +28,7 @@ class Column:
     declared_category: bool = False  # its source's own type says so
     decimal_comma: bool = False  # its file writes decimals that way
     first_row: int = 0  # for messages
+    notices: Notices = field(default_factory=Notices)  # what earlier batches have shown
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Frame:
     source: Callable[[int], Any]
     decimal_comma: bool = False
 
-    def column(self, position: int, first_row: int = 0) -> Column:
+    def column(self, position: int, first_row: int = 0, notices: Notices | None = None) -> Column:
         """Converted only now, so that a column which nobody asks for may hold anything."""
         name = self.names[position].strip()
         values, declared = _plain_values(self.source(position), name)
-        return Column(name, values, declared, self.decimal_comma, first_row)
+        return Column(name, values, declared, self.decimal_comma, first_row, notices or Notices())
 
 
 def positional_names(count: int, stem: str = "x") -> tuple[str, ...]:

@@ -32,6 +32,8 @@ class Notices:
     """Counts odd cells by column, and keeps a few examples, so its size does not grow with the rows."""
 
     def __init__(self) -> None:
+        # By column: once a batch has shown that days or months come first, it holds for later batches.
+        self.day_first: dict[str, bool] = {}
         self._unseen: dict[str, tuple[int, list[str]]] = {}
         self._absurd: dict[str, tuple[int, list[int]]] = {}
 

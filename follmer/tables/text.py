@@ -142,13 +142,17 @@ def _dates(column: Column) -> np.ndarray:
         if (clean := _cast(column.values, pa.timestamp("us", zone))) is not None:
             return to_numpy(clean.cast(pa.int64())) / 1e6
     cells = _tidy(column.values)
-    day_first, month_first = (
-        _matches(cells, pattern).sum() for pattern in (dates.DAY_FIRST, dates.MONTH_FIRST)
-    )
-    if not day_first and not month_first and (unclear := _matches(cells, dates.EITHER_FIRST)).any():
-        _refuse(column, unclear, "is an ambiguous date: day or month may come first. Write it as YYYY-MM-DD")
+    known = column.notices.day_first
+    if column.name not in known:
+        days, months = _matches(cells, dates.DAY_FIRST).sum(), _matches(cells, dates.MONTH_FIRST).sum()
+        if days or months:
+            known[column.name] = bool(days >= months)
+        elif (unclear := _matches(cells, dates.EITHER_FIRST)).any():
+            _refuse(
+                column, unclear, "is an ambiguous date: day or month may be first. Write it as YYYY-MM-DD"
+            )
     return _by_distinct_text(
         column,
-        lambda text: dates.epoch_seconds(text, bool(day_first >= month_first)),
+        lambda text: dates.epoch_seconds(text, known.get(column.name, True)),
         "is not a date, or not in the order of the others. Write it as YYYY-MM-DD",
     )

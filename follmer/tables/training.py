@@ -10,7 +10,7 @@ import numpy as np
 
 from follmer.errors import FollmerError
 from follmer.tables import cells, learning
-from follmer.tables.encoder import Encoder
+from follmer.tables.encoder import Encoder, Numeric
 from follmer.tables.frames import Column, Frame, as_frame, check_distinct, find_columns, is_one_column
 from follmer.tables.limits import ABSURD, MAX_WIDTH
 from follmer.tables.notices import Notices, counted, named_rows
@@ -187,7 +187,8 @@ def _fit(
     groups: np.ndarray | None,
     notices: list[str],
 ) -> tuple[Encoder, np.ndarray]:
-    numeric, categories, odd = [], [], Notices()
+    numeric: list[Numeric] = []
+    categories, odd = [], Notices()
     numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
     for position in range(len(frame.names)):
         column = frame.column(position)

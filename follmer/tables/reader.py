@@ -1,0 +1,270 @@
+"""Tables from files, in batches. Text stays text here; follmer.tables.cells decides what it means."""
+
+from __future__ import annotations
+
+import glob
+import gzip
+import io
+import os
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from follmer.errors import FollmerError
+from follmer.tables import rows as text_rows
+from follmer.tables.arrow import from_numpy, from_strings, to_numpy
+from follmer.tables.frames import DECIMAL_COMMA, POSITIONAL, as_frame, check_column_count
+from follmer.tables.rows import Row
+
+_BATCH_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class TableStream:
+    names: list[str]
+    rows: int | None  # None when only reading the whole file would tell
+    _label: str
+    _columns: Callable[[int], Iterator[list[pa.Array]]]
+    _metadata: dict[bytes, bytes]
+
+    def batches(self, rows_per_batch: int) -> Iterator[pa.Table]:
+        """The rows in order, at most `rows_per_batch` at a time. No rows come as one empty batch."""
+        size = max(1, min(rows_per_batch, _BATCH_CELLS // len(self.names)))
+        with _explained(self._label):
+            for columns in self._columns(size):
+                yield pa.Table.from_arrays(columns, self.names, metadata=self._metadata)
+
+
+# A format's names, row count, batches of columns and metadata.
+_Source = tuple[list[str], int | None, Callable[[int], Iterator[list[pa.Array]]], dict[bytes, bytes]]
+
+
+def read_table(path: str | os.PathLike[str], encoding: str = "utf-8") -> pa.Table:
+    with open_table(path, encoding) as table:
+        return pa.concat_tables(table.batches(sys.maxsize))
+
+
+@contextmanager
+def open_table(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[TableStream]:
+    """Delimited text (gzipped too), Parquet, xlsx or .npy, told apart by content. "-" is standard input."""
+    name = os.fspath(path)
+    label = "standard input" if name == "-" else name
+    with ExitStack() as stack:
+        with _explained(label):
+            if name == "-":
+                name = _spooled(sys.stdin.buffer, stack)
+            elif not os.path.isfile(name):  # a pipe can be read only once
+                name = _spooled(stack.enter_context(open(name, "rb")), stack)
+            names, rows, columns, metadata = _open(os.path.abspath(name), encoding, stack)
+            check_column_count(len(names))
+            if not names:
+                raise FollmerError("it has no columns.")
+        yield TableStream(names, rows, label, columns, metadata)
+
+
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise FollmerError(
+            f"Cannot read {label}: it is not {getattr(error, 'encoding', 'utf-8').upper()} text. Save it as "
+            "UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16."
+        ) from None
+    except (OSError, ValueError, EOFError, zlib.error, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise FollmerError(f"Cannot read {label}: {cause.rstrip('.')}.") from None
+
+
+def _spooled(source: IO[Any], stack: ExitStack) -> str:
+    name = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="follmer-")), "table")
+    as_text = isinstance(source, io.TextIOBase)
+    with open(name, "w", encoding="utf-8", newline="") if as_text else open(name, "wb") as copy:
+        shutil.copyfileobj(source, copy)
+    return name
+
+
+def _open(path: str, encoding: str, stack: ExitStack) -> _Source:
+    with open(path, "rb") as file:
+        start = file.read(8)
+    if start.startswith(b"PAR1\x15"):
+        return _parquet(path)
+    if start.startswith(b"\x93NUMPY"):
+        return _npy(path)
+    if start.startswith(b"PK\x03\x04"):
+        return _workbook(path)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise FollmerError("it is an old or password-protected workbook. Save it as a plain .xlsx or as CSV.")
+    zipped = start.startswith(b"\x1f\x8b")
+    if encoding.lower().replace("-", "") != "utf8":
+        try:
+            with _text(path, zipped, encoding) as text:
+                path, zipped = _spooled(text, stack), False
+        except LookupError:
+            raise FollmerError(f"there is no text encoding called {encoding!r}.") from None
+    return _delimited(path, zipped)
+
+
+def _text(path: str, zipped: bool, encoding: str = "utf-8-sig") -> IO[str]:
+    opener: Callable[..., IO[str]] = gzip.open if zipped else open
+    return opener(path, "rt", encoding=encoding, newline="")
+
+
+def _duckdb_batches(method: str, path: str, size: int, **options: Any) -> Iterator[list[pa.Array]]:
+    import duckdb
+
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "enable_external_file_cache": False,
+        "temp_directory": "",
+    }
+    try:
+        with duckdb.connect(config=config) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            # A path is a pattern to DuckDB, and folders called key=value would become columns.
+            relation = getattr(connection, method)(glob.escape(path), hive_partitioning=False, **options)
+            stream = getattr(relation, "to_arrow_reader", None) or relation.fetch_arrow_reader
+            for batch in stream(size):
+                yield batch.columns
+    except (duckdb.Error, OSError, pa.ArrowException) as error:
+        raise _Refused(str(error)) from None
+
+
+class _Refused(ValueError):
+    """DuckDB cannot read the file."""
+
+
+def _parquet(path: str) -> _Source:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path) as file:  # DuckDB would rename duplicates, and hide them
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+    wanted = [at for at, name in enumerate(schema.names) if not name.startswith("__index_level_")]
+
+    def columns(size: int) -> Iterator[list[pa.Array]]:
+        empty = [[pa.nulls(0, kind) for kind in schema.types]]
+        for batch in _duckdb_batches("read_parquet", path, size) if rows else empty:
+            yield [batch[at] for at in wanted]
+
+    return [schema.names[at] for at in wanted], rows, columns, {}
+
+
+def _npy(path: str) -> _Source:
+    def mapped() -> np.ndarray:
+        array = np.load(path, mmap_mode="r")
+        return array[:, None] if array.ndim == 1 and not array.dtype.names else array
+
+    def columns(size: int) -> Iterator[list[pa.Array]]:
+        for start in range(0, max(whole.rows, 1), size):
+            # Mapped afresh for each batch, or the pages already read would stay in memory.
+            frame = as_frame(np.array(mapped()[start : start + size]))
+            values = [frame.column(at).values for at in range(len(frame.names))]
+            yield [from_numpy(column) if isinstance(column, np.ndarray) else column for column in values]
+
+    whole = as_frame(mapped())
+    return list(whole.names), whole.rows, columns, {} if whole.named else {POSITIONAL: b""}
+
+
+def _workbook(path: str) -> _Source:
+    return _from_rows(lambda: _sheet_rows(path), None)
+
+
+def _sheet_rows(path: str) -> Iterator[Row]:
+    """The first visible sheet that holds anything."""
+    import warnings
+
+    import openpyxl
+
+    try:
+        with open(path, "rb") as file:
+            with warnings.catch_warnings(action="ignore"):  # about styles and other parts that we do not read
+                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            for sheet in (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"):
+                sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table
+                width = 0
+                for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+                    cells = ["" if value is None else str(value) for value in values]
+                    row = Row(line, line, cells + [""] * (width - len(cells)))
+                    width = max(width, row.extent)
+                    yield row
+                if width:
+                    return
+    except Exception as error:  # a damaged workbook surfaces as zip, XML, key and type errors alike
+        raise FollmerError(f"it is not a readable .xlsx workbook ({error}).") from None
+
+
+def _delimited(path: str, zipped: bool) -> _Source:
+    with _text(path, zipped) as text:
+        lines = list(islice(filter(str.strip, text), text_rows.HEAD_ROWS))
+    if any("\0" in line for line in lines):
+        raise UnicodeError
+    separator = text_rows.find_separator(lines)
+
+    def rows() -> Iterator[Row]:
+        with _text(path, zipped) as text:
+            yield from text_rows.split_rows(text, separator)
+
+    def quickly(header: Row, size: int) -> Iterator[list[pa.Array]]:
+        return _duckdb_batches(
+            "read_csv",
+            path,
+            size,
+            columns={f"c{at}": "VARCHAR" for at in range(header.extent)},
+            auto_detect=False,
+            header=False,
+            skiprows=header.record,
+            sep=separator,
+            quotechar='"',
+            escapechar='"',
+            compression="gzip" if zipped else "none",
+        )
+
+    return _from_rows(rows, quickly)
+
+
+def _from_rows(
+    rows: Callable[[], Iterator[Row]], quickly: Callable[[Row, int], Iterator[list[pa.Array]]] | None
+) -> _Source:
+    """`quickly` reads for as long as the file is tidy. `rows` then takes over, or says what is wrong."""
+    header, head = text_rows.read_head(rows())
+    short = len(head) < text_rows.HEAD_ROWS // 2
+
+    def columns(size: int) -> Iterator[list[pa.Array]]:
+        done = 0
+        if quickly and header.extent > 1:
+            with suppress(_Refused):
+                for batch in map(_without_blank_rows, quickly(header, size)):
+                    if len(batch[0]):
+                        done += len(batch[0])
+                        yield batch
+                return
+        remaining = islice(text_rows.body(rows(), header), done, None)
+        while cells := list(islice(remaining, min(size, 1 + _BATCH_CELLS // 10 // header.extent))):
+            yield [
+                from_strings([cell or None for cell in column]).cast(pa.string())
+                for column in zip(*cells, strict=True)
+            ]
+
+    metadata = {DECIMAL_COMMA: b""} if text_rows.has_decimal_commas(head) else {}
+    count = sum(1 for _ in text_rows.body(rows(), header)) if short else None
+    return text_rows.column_names(header), count, columns, metadata
+
+
+def _without_blank_rows(columns: list[pa.Array]) -> list[pa.Array]:
+    blank = np.ones(len(columns[0]), bool)
+    for column in columns:
+        blank &= to_numpy(pc.utf8_is_space(column), True).astype(bool)
+        if not blank.any():
+            return columns
+    return [column.filter(from_numpy(~blank)) for column in columns]
