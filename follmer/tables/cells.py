@@ -1,6 +1,7 @@
 """What a column's cells mean. Text from files and from frames is typed here and nowhere else."""
 
 import re
+import unicodedata
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from follmer.tables.frames import Column
 Kind = Literal["number", "boolean", "date"]
 
 _WHOLE_DECIMAL = re.compile(r"-?\d+[.,]0+")
+_WORDS = re.compile(r"\D{4,}")
 
 
 def kind_of(column: Column) -> Kind | None:
@@ -35,24 +37,35 @@ def numbers(column: Column, kind: Kind) -> np.ndarray:
     return np.ascontiguousarray(values, np.float64)
 
 
-def labels(column: Column) -> tuple[np.ndarray, list[str]]:
-    """Codes (rows,) into a list of distinct labels. Missing is "", and 3.0 is "3" in any source."""
-    if isinstance(column.values, np.ndarray):
-        distinct, codes = np.unique(column.values, return_inverse=True)
-        if distinct.dtype.kind == "M":
-            texts = np.datetime_as_string(distinct, unit="auto").tolist()
-        else:
-            texts = distinct.astype(str).tolist()
-        texts = ["" if text in ("nan", "NaT") else text for text in texts]
-    else:
+def distinct(column: Column) -> tuple[np.ndarray, list[str]]:
+    """Codes (rows,) into the column's distinct values, as text. Missing is ""."""
+    if not isinstance(column.values, np.ndarray):
         from follmer.tables import text
 
-        codes, texts = text.distinct(column)
+        return text.distinct(column.values)
+    values, codes = np.unique(column.values, return_inverse=True)
+    texts = np.datetime_as_string(values, unit="auto") if values.dtype.kind == "M" else values.astype(str)
+    return codes, ["" if text in ("nan", "NaT") else text.removesuffix(".0") for text in texts.tolist()]
+
+
+def labels(column: Column) -> tuple[np.ndarray, list[str]]:
+    """As `distinct`, with the spellings of one label merged under the most frequent."""
+    codes, texts = distinct(column)
+    counts = np.bincount(codes, minlength=len(texts)).tolist()
+    merged = np.empty(len(texts), np.int64)
+    spellings: list[str] = []
     index: dict[str, int] = {}
-    merged = [index.setdefault(_label(text), len(index)) for text in texts]
-    return np.array(merged, np.int64)[codes], list(index)
+    for code in sorted(range(len(texts)), key=lambda code: (-counts[code], texts[code])):
+        text = texts[code].strip()
+        text = text.rstrip("0")[:-1] if _WHOLE_DECIMAL.fullmatch(text) else text
+        merged[code] = at = index.setdefault(label_key(text), len(index))
+        if at == len(spellings):
+            spellings.append(text)
+    return merged[codes], spellings
 
 
-def _label(text: str) -> str:
-    text = text.strip()
-    return text.rstrip("0")[:-1] if _WHOLE_DECIMAL.fullmatch(text) else text
+def label_key(text: str) -> str:
+    """What the spellings of a label share. Case counts in codes, such as Aa and AA, but not in words."""
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    ordinary_case = text.islower() or text.isupper() or text.istitle() or text == text.capitalize()
+    return text.casefold().removesuffix(".") if ordinary_case and _WORDS.fullmatch(text) else text

@@ -52,12 +52,15 @@ class Categorical:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        return {folded(level): row for level, row in reversed(self._exact.items())}
+        return {cells.label_key(level).casefold(): row for level, row in reversed(self._exact.items())}
 
     def rows_for(self, labels: Sequence[str]) -> np.ndarray:
         """The table row of each label. One that matches no level exactly may differ in case and spacing."""
         exact, unseen = self._exact, len(self.levels)
-        rows = [exact[text] if text in exact else self._loose.get(folded(text), unseen) for text in labels]
+        rows = [
+            exact[text] if text in exact else self._loose.get(cells.label_key(text).casefold(), unseen)
+            for text in labels
+        ]
         return np.array(rows, np.int64)
 
 
@@ -196,7 +199,16 @@ class Encoder:
         columns = (frame.column(position, first_row, notices) for position in self._positions(frame))
         numbers = np.empty((frame.rows, len(self.numeric)), order="F")
         for at, column in enumerate(self.numeric):
-            numbers[:, at] = cells.numbers(next(columns), column.kind)
+            given = next(columns)
+            numbers[:, at] = cells.numbers(given, column.kind)
+            # A plain array can give dates only as epoch seconds. Elsewhere 45292 or 20240101 may be meant.
+            mixed_up = isinstance(given.values, np.ndarray) and (given.values.dtype.kind == "M") != (
+                column.kind == "date"
+            )
+            if mixed_up and frame.named and not np.isnan(numbers[:, at]).all():
+                raise FollmerError(
+                    f"Column {given.name!r} holds {cells.kind_of(given)}s, but {column.kind}s in training."
+                )
         return numbers, [cells.labels(column) for column in columns]
 
     def _positions(self, frame: Frame) -> list[int]:

@@ -125,7 +125,10 @@ def _plain_values(source: Any, name: str) -> tuple[Any, bool]:
         source = source.to_arrow()
     if _is(source, "pandas", "Series") and not isinstance(source.dtype, np.dtype):
         if source.dtype.name == "category":  # it may hold intervals or mixed types, which Arrow refuses
-            return _object_values(source.tolist(), name), True
+            from follmer.tables.arrow import from_numpy, from_strings
+
+            texts = from_strings([*map(_cell_text, source.cat.categories.tolist()), None])
+            return texts.take(from_numpy(np.asarray(source.cat.codes, np.int64) % len(texts))), True
         if source.dtype.kind == "M" or hasattr(source.dtype, "numpy_dtype") or source.dtype == "string":
             import pyarrow as pa
 

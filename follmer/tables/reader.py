@@ -208,7 +208,7 @@ def _delimited(path: str, zipped: bool) -> _Source:
     with _text(path, zipped) as text:
         lines = list(islice(filter(str.strip, text), text_rows.HEAD_ROWS))
     if any("\0" in line for line in lines):
-        raise UnicodeError
+        raise FollmerError("it holds NUL bytes. If it is UTF-16 text, pass --encoding utf-16.")
     separator = text_rows.find_separator(lines)
 
     def rows() -> Iterator[Row]:

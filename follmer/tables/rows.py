@@ -15,6 +15,7 @@ from follmer.tables.text import CERTAIN_DECIMAL_COMMA
 
 HEAD_ROWS = 200  # the layout is judged from this many
 _SEPARATORS = "\t;|,"  # on a tie the comma loses, since it is also a decimal mark
+_SPLIT_VALUE = "A value that holds the separator, as with a thousands separator, needs quotes around it."
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?\s*")
 _DECIMAL_POINT = re.compile(r"[-+]?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))")
 
@@ -118,7 +119,7 @@ def body(rows: Iterable[Row], header: Row) -> Iterator[list[str]]:
         if not row.extent <= width <= len(row.cells):
             raise FollmerError(
                 f"line {row.line} has {counted(max(row.extent, min(len(row.cells), width)), 'cell')}; the "
-                f"header on line {header.line} has {width}. A value that holds the separator, such as a "
-                "number with a thousands separator, needs quotes around it."
+                f"header on line {header.line} has {width}. "
+                + (_SPLIT_VALUE if row.extent > width else "Complete the line, or remove it.")
             )
         yield row.cells[:width]

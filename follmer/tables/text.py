@@ -24,6 +24,13 @@ _NUMBER_LIKE = (
     r"(?i)^[-+−(]?(\p{Sc}\pZ?)?[-+−]?([.,]?\d[\d.,'’\pZ]*(e[-+]?\d+)?|inf)[-)]?"
     r"(\pZ?[%\p{Sc}]|\pZ[a-z°/]{1,4})?$"
 )
+_NOT_NUMBERS = {
+    r"^[-+]?\d{1,3}([.,'’\pZ]\d{2,3})*[.,'’\pZ]\d{3}([.,]\d*)?$": (
+        "seems to have a thousands separator. Save numbers without them, and with a decimal point"
+    ),
+    r"^#": "is a spreadsheet error. Correct or empty the cell",
+    _NUMBER_LIKE: "is not a plain number. Write it without units, brackets or other symbols",
+}
 CERTAIN_DECIMAL_COMMA = r"^[-+]?((0|\d{4,}),\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?$"
 _SAMPLE = 2_000
 
@@ -48,14 +55,9 @@ def _refuse(column: Column, bad: np.ndarray, problem: str) -> NoReturn:
     )
 
 
-def _encoded(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
+def distinct(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
     encoded = cells.dictionary_encode(null_encoding="encode")
     return to_numpy(encoded.indices), [text or "" for text in encoded.dictionary.to_pylist()]
-
-
-def distinct(column: Column) -> tuple[np.ndarray, list[str]]:
-    """Codes (rows,) into the column's distinct texts."""
-    return _encoded(column.values)
 
 
 def _sample(cells: pa.Array) -> pa.Array:
@@ -71,6 +73,9 @@ def kind_of(column: Column) -> Kind | None:
     if 2 * np.count_nonzero(_matches(sample, dates.DATE_LIKE)) > len(sample):
         return "date"
     if 2 * np.count_nonzero(_matches(sample, _NUMBER_LIKE)) >= len(sample):
+        return "number"
+    texts = sample.unique()
+    if len(texts) > 20 and _matches(texts, _NUMBER_LIKE).mean() > 0.9:  # numbers, and one word in most rows
         return "number"
     if not pc.any(pc.is_in(pc.ascii_lower(sample), from_strings(list(_TRUTH)))).as_py():
         return None
@@ -108,23 +113,19 @@ def _decimals(column: Column) -> np.ndarray:
     if (clean := _cast(cells, pa.float64())) is not None:
         return to_numpy(clean)
     bad = ~_matches(cells, _NUMBER) & to_numpy(cells.is_valid())
-    _refuse(column, bad, _why_not_a_number(cells[int(bad.argmax()) :][:1], bad.argmax() + column.first_row))
-
-
-def _why_not_a_number(cell: pa.Array, row: int) -> str:
-    if _matches(cell, r"^\D{0,2}\d{1,3}([.,'’\pZ]\d{2,3})*[.,'’\pZ]\d{3}([.,]\d*)?$")[0]:
-        return "seems to have a thousands separator. Save numbers without them, and with a decimal point"
-    if _matches(cell, "^#")[0]:
-        return "is a spreadsheet error. Correct or empty the cell"
-    if _matches(cell, _NUMBER_LIKE)[0]:
-        return "is not a plain number. Remove its unit or symbol, or declare the column categorical"
-    if row == 0:
-        return "is not a number. If this row holds units or a second header, remove it"
-    return "is not a number. Correct or empty the cell, or declare the column categorical when fitting"
+    cell = cells[int(bad.argmax()) :][:1]
+    for pattern, problem in _NOT_NUMBERS.items():
+        if _matches(cell, pattern)[0]:
+            _refuse(column, bad, problem)
+    if column.first_row == 0 and bad[0] and not bad[1:].any():
+        _refuse(
+            column, bad, "is not a number. Correct it, or remove its row if that is units or a second header"
+        )
+    _refuse(column, bad, "is not a number. Correct or empty the cell")
 
 
 def _by_distinct_text(column: Column, read: Callable[[str], float | None], problem: str) -> np.ndarray:
-    codes, texts = _encoded(_tidy(column.values))
+    codes, texts = distinct(_tidy(column.values))
     values = [read(text) if text else np.nan for text in texts]
     if None in values:
         _refuse(column, np.array([value is None for value in values])[codes], problem)

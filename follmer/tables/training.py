@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from follmer.tables.notices import Notices, counted, named_rows
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_FRACTION = re.compile(r"[.,]\d*[1-9]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ def prepare(
     if not frame.rows:
         raise FollmerError("The table has no rows to learn from.")
     targets = _targets(responses)
+    _check_no_total(targets)
     used = ~np.isnan(targets).any(axis=1)
     without_target = int(np.count_nonzero(~used))
     if not used.any():
@@ -173,9 +177,27 @@ def _is_id(column: Column, kind: cells.Kind | None, rows: slice | np.ndarray) ->
     """Text whose values nearly all differ, or whole numbers that do and are called an id."""
     if kind is not None and not (kind == "number" and learning.has_id_name(column.name)):
         return False
-    codes, labels = cells.labels(column)
-    whole = kind is None or not any("." in label or "," in label for label in labels)
-    return whole and learning.is_nearly_unique(codes[rows], labels)
+    codes, texts = cells.distinct(column)
+    whole = kind is None or not any(map(_FRACTION.search, texts))
+    return whole and learning.is_nearly_unique(codes[rows], texts)
+
+
+def _feature_numbers(column: Column, kind: cells.Kind) -> np.ndarray:
+    try:
+        return cells.numbers(column, kind)
+    except FollmerError as error:
+        raise FollmerError(f"{error} If the column holds categories, declare it categorical.") from None
+
+
+def _check_no_total(targets: np.ndarray) -> None:
+    """A spreadsheet's last row often adds up the others, and would pass for a wild response."""
+    last, others = targets[-1], np.nan_to_num(targets[:-1])
+    if len(others) and np.any(
+        (np.count_nonzero(others, axis=0) >= 10)
+        & (np.abs(last) > 2 * np.abs(others).max(axis=0))
+        & np.isclose(last, others.sum(axis=0), rtol=1e-5, atol=0)
+    ):
+        raise FollmerError(f"The last row, {len(targets):,}, is the total of the rows above it. Remove it.")
 
 
 def _fit(
@@ -203,7 +225,7 @@ def _fit(
                 learning.learn_categorical(column.name, codes[rows], labels, targets, weights, groups)
             )
         else:
-            values = cells.numbers(column, kind)
+            values = _feature_numbers(column, kind)
             if len(absurd := np.flatnonzero(np.abs(values) >= ABSURD)):
                 odd.absurd(column.name, absurd)
             numbers[:, len(numeric)] = values = values[rows]
