@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from follmer.kernels.contract import TIME_INPUTS, Batch, Flow, Network, Transform
+from follmer.kernels.lesson import Lesson, Member, Ramps
 from follmer.kernels.noise import Stream, stream_keys
 
 
@@ -15,7 +16,9 @@ def random_network(members, sizes, seed=0):
     return Network(tuple(w.astype(np.float32) for w in weights), tuple(b.astype(np.float32) for b in biases))
 
 
-def random_flow(replicates=1, hidden=(64, 64), targets=1, features=5, steps=4, stochastic=False, transform=None):
+def random_flow(
+    replicates=1, hidden=(64, 64), targets=1, features=5, steps=4, stochastic=False, transform=None
+):
     """Every coefficient of the table is in use, so that a back end cannot drop one unnoticed."""
     rng = np.random.default_rng(1)
     t = np.linspace(0.1, 0.9, steps)
@@ -31,7 +34,9 @@ def random_batch(flow, rows, draws, shared=False, seed=0, **fields):
     replicates = flow.field.members
     leading = (1 if shared else replicates, rows)
     return Batch(
-        conditions=rng.normal(size=(*leading, flow.field.inputs - flow.targets - TIME_INPUTS)).astype(np.float32),
+        conditions=rng.normal(size=(*leading, flow.field.inputs - flow.targets - TIME_INPUTS)).astype(
+            np.float32
+        ),
         location=rng.normal(size=(*leading, flow.targets)),
         scale=rng.uniform(0.5, 2, size=(*leading, flow.targets)),
         draws=draws,
@@ -50,3 +55,28 @@ def moments_of(sampler, flow, batch):
     out = np.full((len(batch.keys), batch.rows, flow.targets, 2), np.nan)
     sampler.moments(batch, out)
     return out
+
+
+def random_lesson(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps=False, rows=300, **fields):
+    """A lesson, its members and their starting network."""
+    rng = np.random.default_rng(3)
+
+    def draw(*shape):
+        return rng.normal(size=shape).astype(np.float32)
+
+    if ramps:
+        edges = np.float32([-1, -0.5, 0.25, 1, 0, 2])
+        low, high = edges[[0, 1, 2, 4]], edges[[1, 2, 3, 5]]
+        fields |= {"ramps": Ramps(np.array([0, 0, 0, 3]), low, high, abs(draw(4))), "ramp_rate": 0.5}
+    lesson = Lesson(
+        loss,
+        inputs=draw(members, rows, features),
+        targets=draw(members, rows, targets),
+        widths=abs(draw(members, rows, targets)),
+        weights=abs(draw(rows)),
+        **{"batch": 128, "decay": 0.1} | fields,
+    )
+    keys = stream_keys(0, Stream.TRAINING, range(members)).tolist()
+    splits = [np.split(rng.permutation(rows), [rows - 70 - number]) for number in range(members)]
+    team = [Member(number, keys[number], *splits[number]) for number in range(members)]
+    return lesson, team, random_network(members, lesson.layer_sizes(hidden))

@@ -1,0 +1,114 @@
+"""Compiling a numba kernel once, and running its machine code from a disk cache after that.
+
+numba's own cache needs numba imported, which takes longer than a small job, and it misses changes to
+helpers in other files. This one is keyed by all of the kernels' source and checks what it reads.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import tempfile
+import threading
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from follmer.kernels.cpu import chip
+
+Argument = np.ndarray | int | float
+
+_ENTRY = "follmer_kernel"
+_DIGEST_BYTES = 32
+_compiling = threading.Lock()
+
+
+class Kernel:
+    """A function of `source/`, called with arrays for its pointers. The call releases the GIL."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+        self._function: Any = None
+
+    def __call__(self, *arguments: Argument) -> None:
+        if self._function is None:
+            self._load(arguments)
+        self._function(*[a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments])
+
+    def intermediate_code(self) -> str:
+        """The kernel's LLVM IR, from numba. Its annotations give the signature."""
+        lanes = importlib.import_module(f"{__package__}.source.lanes")
+        module = importlib.import_module(f"{__package__}.source.{self.module}")
+        return lanes.lower(getattr(module, self.name), _ENTRY)
+
+    def _load(self, arguments: tuple[Argument, ...]) -> None:
+        with _compiling:
+            if self._function is not None:
+                return
+            machine = target_machine(llvm.get_process_triple(), chip.NAME, chip.FEATURES)
+            file = _cache_folder() / f"{self.name}-{_fingerprint()}.bin"
+            code = _read(file)
+            if code is None:
+                code = machine.emit_object(llvm.parse_assembly(self.intermediate_code()))
+                _write(file, code)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            signature = ctypes.CFUNCTYPE(None, *map(_c_type, arguments))
+            self._function = signature(self._engine.get_function_address(_ENTRY))
+
+
+def target_machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(name, features, opt=3, codemodel="jitdefault", jit=True)
+
+
+def aligned_zeros(count: int, dtype: type = np.float32) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype)
+
+
+def _c_type(argument: Argument) -> type:
+    if isinstance(argument, np.ndarray):
+        return ctypes.c_void_p
+    return ctypes.c_double if isinstance(argument, float) else ctypes.c_int64
+
+
+def _cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FOLLMER_CACHE_DIR") or Path(home, "follmer"))
+
+
+@functools.cache
+def _fingerprint() -> str:
+    here = Path(__file__).parent
+    files = sorted([*here.parent.glob("*.py"), *here.rglob("*.py")])
+    toolchain = f"{llvmlite.__version__} {llvm.get_process_triple()} {chip.NAME} {chip.FEATURES}"
+    return sha256(b"".join([toolchain.encode(), *(file.read_bytes() for file in files)])).hexdigest()[:24]
+
+
+def _read(file: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = file.read_bytes()
+        if sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    return None
+
+
+def _write(file: Path, code: bytes) -> None:
+    # Without a writable cache, each process compiles for itself.
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+            partial.write(sha256(code).digest() + code)
+        os.replace(partial.name, file)

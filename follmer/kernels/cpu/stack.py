@@ -1,0 +1,48 @@
+"""Evaluating a stack of SiLU networks in float32, with a result for each row that no chunking changes."""
+
+import numpy as np
+
+from follmer.kernels.contract import Network
+from follmer.kernels.cpu.chip import CHUNK
+from follmer.kernels.cpu.compiled import Kernel, aligned_zeros
+from follmer.kernels.cpu.layout import Layout
+from follmer.kernels.cpu.threads import run_pieces
+from follmer.kernels.lesson import Ramps
+
+PREPARE, EVALUATE = Kernel("forward", "prepare_stack"), Kernel("forward", "evaluate_stack")
+
+_PIECE_WORK = 1 << 28  # multiply-adds in one launch
+
+
+class Stack:
+    def __init__(self, network: Network, ramps: Ramps) -> None:
+        self.layout = layout = Layout(network, ramps)
+        self.parameters = layout.pack(network)
+        self.derived = aligned_zeros(self.parameters.size).reshape(self.parameters.shape)
+        PREPARE(
+            self.parameters,
+            self.derived,
+            layout.size,
+            network.members,
+            layout.shape,
+            layout.spans,
+            layout.ramps,
+        )
+        self.scratch_size = (layout.outputs + int(layout.spans[0])) * CHUNK + layout.activations
+
+    def average(self, inputs: np.ndarray, members: range, threads: int | None = None) -> np.ndarray:
+        """From float32, C-contiguous (rows, features) to the mean of these members: (rows, outputs)."""
+        layout, (rows, features) = self.layout, inputs.shape
+        out = np.zeros((rows, layout.outputs), np.float32)
+        piece = max(1, _PIECE_WORK // (len(members) * layout.size * CHUNK)) * CHUNK
+
+        def launch(start: int) -> None:
+            EVALUATE(
+                self.parameters[members.start], self.derived[members.start], layout.size, len(members),
+                layout.shape, layout.layers, layout.outputs, layout.spans, layout.ramps,
+                inputs[start:], features, min(piece, rows - start),
+                out[start:], aligned_zeros(self.scratch_size),
+            )  # fmt: skip
+
+        run_pieces(launch, range(0, rows, piece), threads if rows > piece else 1)
+        return out

@@ -1,0 +1,57 @@
+"""Launching the fused CPU trainer, one member a thread."""
+
+import numpy as np
+
+from follmer.kernels.contract import Network
+from follmer.kernels.cpu.chip import CHUNK, TILE
+from follmer.kernels.cpu.compiled import Kernel, aligned_zeros
+from follmer.kernels.cpu.layout import Layout
+from follmer.kernels.cpu.threads import run_pieces
+from follmer.kernels.lesson import Lesson, Member
+
+KERNEL = Kernel("training", "train_member")
+
+_PARAMETERS, _AVERAGED = 0, 3
+
+
+class CpuTrainer:
+    path = "cpu fused"
+
+    def __init__(
+        self, lesson: Lesson, members: list[Member], start: Network, threads: int | None = None
+    ) -> None:
+        self.lesson, self.members, self.threads = lesson, members, threads
+        self.layout = layout = Layout(start, lesson.ramps)
+        self.best = layout.pack(start)
+        self.state = aligned_zeros(4 * self.best.size).reshape(len(members), 4, layout.size)
+        self.state[:, _PARAMETERS] = self.state[:, _AVERAGED] = self.best
+        time = lesson.time
+        self.law = np.array([time.low, time.high, time.angle, time.times_t, time.over_variance], np.float64)
+        self.held_weights = np.array([lesson.weights[m.held_rows].sum(dtype=np.float64) for m in members])
+        rows = 4 + lesson.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
+        self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
+
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+        lesson, layout, sums = self.lesson, self.layout, np.empty(len(active))
+
+        def launch(place: int) -> None:
+            member = self.members[active[place]]
+            KERNEL(
+                self.state[active[place]], layout.size, layout.shape, layout.layers, layout.outputs,
+                layout.spans, layout.ramps, int(lesson.loss), self.law,
+                lesson.inputs[member.dataset % len(lesson.inputs)], lesson.inputs.shape[2],
+                lesson.targets[member.dataset], lesson.widths[member.dataset], lesson.targets.shape[2],
+                lesson.weights, member.train_rows, len(member.train_rows), member.held_rows, len(member.held_rows),
+                member.key, lesson.batch, steps.start, steps.stop,
+                float(rates[place]), float(lesson.ramp_rate), float(lesson.decay), float(blend),
+                sums[place:], aligned_zeros(self.scratch_size),
+            )  # fmt: skip
+
+        run_pieces(launch, range(len(active)), self.threads)
+        return sums / self.held_weights[active]
+
+    def keep(self, active: np.ndarray) -> None:
+        self.best[active] = self.state[active, _AVERAGED]
+
+    def kept(self) -> Network:
+        return self.layout.unpack(self.best)

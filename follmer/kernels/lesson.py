@@ -1,0 +1,105 @@
+"""What every training back end is given, and the arithmetic that all of them do.
+
+A trainer holds a stack of MLPs, which share nothing but their shape. One step of one member is:
+
+1. Draw `batch` examples. Example `i` of step `n` takes its Philox words, under the member's key, from
+   the counters `(i, n, 0, 0)`, which give the row and the time, and `(i, n, 1 + d, 0)`, which give
+   target `d` a normal (the first of `box_muller`'s pair) and, from the third word, its jitter.
+   The row is `train_rows[word₀ · len(train_rows) >> 32]`, and `y = target + width·(uniform − ½)`.
+2. Take the gradient of the mean of `weight · loss`, with the loss summed over targets.
+3. Apply AdamW, then move the averaged weights towards the new ones by `blend`.
+
+The held-out loss is the weighted mean under the averaged weights. Its example `i` is `held_rows[i]`, with
+the counters `(i, 0, ·, 1)`, so every evaluation sees the same noise.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+
+from follmer.kernels.contract import TIME_INPUTS, Network
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
+BATCH_MULTIPLE = 64
+# Keeps exp(log s) and the standardised error finite while a fit is far off.
+LOG_SCALE_LIMIT = 15.0
+
+
+class Loss(IntEnum):
+    CRPS = 0  # SiLU; the outputs are μ, then log s, of a Gaussian for each target
+    FIELD = 1  # ReLU; z, t and σ come before the inputs, and the output's squared error is taken from u
+    SQUARED = 2  # ReLU; the output's squared error from y
+
+
+@dataclass(frozen=True)
+class TimeLaw:
+    """`t` is uniform on [low, high], or, with `angle`, the sine of an angle that is. See `Loss.FIELD`."""
+
+    low: float = 0.0
+    high: float = np.pi / 2
+    angle: bool = True
+    times_t: bool = False  # the loss is weighted by t
+    over_variance: bool = False  # the loss is weighted by 1/σ²
+
+
+@dataclass(frozen=True, eq=False)
+class Ramps:
+    """Piecewise-linear features that follow a network's plain inputs.
+
+    Ramp `k` is `clip((x[columns[k]] − low[k]) / (high[k] − low[k]), 0, 1) − centre[k]`. A column's ramps
+    are consecutive, and each starts where the last ended.
+    """
+
+    columns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    low: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    high: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    centre: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    dataset: int  # its place along the lesson's first axis
+    key: int  # a uint64 Philox key
+    train_rows: np.ndarray  # int64
+    held_rows: np.ndarray  # int64; a row may repeat, to average the noise
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """Arrays are float32 and C-contiguous. An axis marked `|1` may have length 1, and is then shared."""
+
+    loss: Loss
+    inputs: np.ndarray  # (datasets|1, rows, features)
+    targets: np.ndarray  # (datasets, rows, targets)
+    widths: np.ndarray  # as targets: the width of the uniform jitter around each
+    weights: np.ndarray  # (rows,)
+    batch: int  # a multiple of BATCH_MULTIPLE
+    decay: float = 0.0  # a step multiplies the weights by 1 − rate·decay
+    ramps: Ramps = field(default_factory=Ramps)
+    ramp_rate: float = 1.0  # multiplies the rate for the ramps' weights
+    time: TimeLaw = field(default_factory=TimeLaw)
+
+    def layer_sizes(self, hidden: tuple[int, ...]) -> list[int]:
+        targets = self.targets.shape[2]
+        inputs = self.inputs.shape[2] + len(self.ramps) + (targets + TIME_INPUTS) * (self.loss == Loss.FIELD)
+        return [inputs, *hidden, 2 * targets if self.loss == Loss.CRPS else targets]
+
+
+class Trainer(Protocol):
+    """Made from a lesson, its members and their starting network. `active` holds member numbers."""
+
+    path: str
+
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+        """Take these steps, counted from 0, at one rate an active member. Return their held-out losses."""
+
+    def keep(self, active: np.ndarray) -> None:
+        """Remember these members' averaged weights."""
+
+    def kept(self) -> Network:
+        """Each member as last remembered, or as it started."""
