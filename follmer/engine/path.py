@@ -1,0 +1,31 @@
+"""The path from noise to data, and the objectives that learn its field.
+
+With `σ = √(1 − t²)` and noise `w`, the state is `z = t·y + σ·w`. The network predicts `u = σ·y − t·w`, which
+is bounded at both ends. The velocity is `u/σ`, the score is `t·u/σ − z`, and, with `t = sin θ`, `dz/dθ = u`.
+So an objective is only a law for `t` and a weight on the squared error in `u`.
+"""
+
+import math
+
+from follmer.errors import FollmerError
+from follmer.kernels.lesson import TimeLaw
+
+TRUNCATION = 1e-3  # ε: the Föllmer paper stops at 1 − ε, and the Deep Bootstrap also starts at ε
+
+OBJECTIVES = {
+    "angle": TimeLaw(),
+    # Föllmer paper, eq. 6.
+    "velocity": TimeLaw(0.0, 1 - TRUNCATION, angle=False, over_variance=True),
+    # Deep Bootstrap, eq. 7, whose time is 1 − t.
+    "score": TimeLaw(TRUNCATION, 1 - TRUNCATION, angle=False, times_t=True, over_variance=True),
+}
+
+
+def time_law(objective: str) -> TimeLaw:
+    if objective not in OBJECTIVES:
+        raise FollmerError(f"unknown objective {objective!r}; choose from {', '.join(OBJECTIVES)}")
+    return OBJECTIVES[objective]
+
+
+def trained_range(law: TimeLaw) -> tuple[float, float]:
+    return (math.sin(law.low), math.sin(law.high)) if law.angle else (law.low, law.high)

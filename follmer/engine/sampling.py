@@ -1,0 +1,157 @@
+"""Sampling a model on encoded features, a chunk of rows at a time.
+
+Noise is keyed by a row's global number, so chunks, threads and processes cannot change a draw.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from follmer.engine.backends import Options, prepared
+from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.location import location_and_scale
+from follmer.engine.model import Model
+from follmer.errors import FollmerError
+from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow
+from follmer.kernels.noise import Stream, stream_keys
+
+CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
+DEFAULTS = Options()
+
+
+def resolve_seed(random_state: Any) -> int:
+    """A seed from a whole number, a numpy generator (which advances) or `None` (fresh entropy)."""
+    if random_state is None:
+        return int.from_bytes(os.urandom(8))
+    if hasattr(random_state, "bytes"):
+        return int.from_bytes(random_state.bytes(8))
+    return whole_number("the seed", random_state, 0, 2**64 - 1)
+
+
+def rows_per_chunk(model: Model, draws: int) -> int:
+    return max(1, CHUNK_VALUES // (model.replicates * (model.field.inputs + draws * model.targets)))
+
+
+def condition(model: Model, features: np.ndarray, threads: int | None = None) -> Batch:
+    """All that depends on the rows alone, as a batch whose draws and noise are still to be set."""
+    response, stack = model.response, model.location_scale
+    if stack is None:
+        conditions, shape = features[None], (1, len(features), model.targets)
+        location, scale = np.zeros(shape), np.ones(shape)
+    else:
+        summary = stack.summarise(features, threads)
+        conditions, (location, scale) = stack.conditions(features, summary), location_and_scale(summary)
+    keys = np.zeros(model.replicates, np.uint64)
+    return Batch(conditions, response.offset + response.unit * location, response.unit * scale, 1, keys)
+
+
+def push(model: Model, batch: Batch, noise: np.ndarray, options: Options, latent: bool = False) -> np.ndarray:
+    """The flow map: from `noise`, (rows|1, draws, targets), to (replicates, rows, draws, targets)."""
+    out = np.empty((model.replicates, batch.rows, noise.shape[1], model.targets))
+    given = replace(batch, draws=noise.shape[1], noise=np.ascontiguousarray(noise[None], np.float32))
+    prepared(model, options, latent)[1].draw(given, out)
+    return out
+
+
+def sample(
+    model: Model,
+    features: np.ndarray,
+    draws: int,
+    seed: int,
+    options: Options = DEFAULTS,
+    *,
+    first_row: int = 0,
+    first_draw: int = 0,
+    stream: Stream = Stream.SAMPLING,
+    noise: np.ndarray | None = None,
+    step_noise: np.ndarray | None = None,
+) -> np.ndarray:
+    """(replicates, rows, draws, targets) in float64.
+
+    `noise` is (rows, draws, targets) and `step_noise` is (steps, rows, draws, targets). Replicates share them.
+    """
+    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS - first_draw)
+    shape = (len(features), draws, model.targets)
+    require_memory(model.replicates * len(features) * draws * model.targets)
+    flow, sampler = prepared(model, options)
+    if noise is not None:
+        _check_noise("noise", noise, shape)
+    if step_noise is not None:
+        if not flow.stochastic:
+            raise FollmerError(
+                "step_noise is only for the stochastic solvers: exponential and euler-maruyama"
+            )
+        _check_noise("step_noise", step_noise, (np.count_nonzero(flow.table[:, NOISE_COLUMN]), *shape))
+
+    out = np.empty((model.replicates, *shape))
+    for rows, batch in _batches(model, features, draws, draws, seed, options, first_row, stream):
+        if first_draw or noise is not None or step_noise is not None:
+            batch = _with_noise(flow, replace(batch, first_draw=first_draw), rows, noise, step_noise)
+        if out[:, rows].flags.c_contiguous:
+            sampler.draw(batch, out[:, rows])
+        else:
+            sampler.draw(batch, part := np.empty(out[:, rows].shape))
+            out[:, rows] = part
+    return out
+
+
+def moments(
+    model: Model,
+    features: np.ndarray,
+    draws: int,
+    seed: int,
+    options: Options = DEFAULTS,
+    *,
+    first_row: int = 0,
+) -> np.ndarray:
+    """The mean and variance of `sample`'s draws, which are never stored: (replicates, rows, targets, 2)."""
+    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    require_memory(model.replicates * len(features) * model.targets * 2)
+    sampler = prepared(model, options)[1]
+    out = np.empty((model.replicates, len(features), model.targets, 2))
+    for rows, batch in _batches(model, features, draws, 2, seed, options, first_row, Stream.SAMPLING):
+        sampler.moments(batch, part := np.empty(out[:, rows].shape))
+        out[:, rows] = part
+    return out
+
+
+def _batches(
+    model: Model,
+    features: np.ndarray,
+    draws: int,
+    stored: int,
+    seed: int,
+    options: Options,
+    first_row: int,
+    stream: Stream,
+) -> Iterator[tuple[slice, Batch]]:
+    first_row = whole_number("first_row", first_row, 0, 2**62)
+    keys, size = stream_keys(seed, stream, range(model.replicates)), rows_per_chunk(model, stored)
+    for start in range(0, len(features), size):
+        rows = slice(start, start + size)
+        batch = condition(model, features[rows], options.threads)
+        yield rows, replace(batch, draws=draws, keys=keys, first_row=first_row + start)
+
+
+def _check_noise(name: str, noise: np.ndarray, shape: tuple[int, ...]) -> None:
+    if noise.shape != shape:
+        raise FollmerError(f"{name} must have shape {tuple(map(int, shape))}, not {noise.shape}")
+    if not np.isfinite(noise).all():
+        raise FollmerError(f"{name} holds values that are not finite")
+
+
+def _with_noise(
+    flow: Flow, batch: Batch, rows: slice, noise: np.ndarray | None, step_noise: np.ndarray | None
+) -> Batch:
+    if noise is not None:
+        batch = replace(batch, noise=np.ascontiguousarray(noise[None, rows], np.float32))
+    if step_noise is not None:
+        by_row = np.zeros(
+            (len(flow.table), len(batch.keys), batch.rows, batch.draws, flow.targets), np.float32
+        )
+        by_row[flow.table[:, NOISE_COLUMN] != 0] = step_noise[:, None, rows]
+        batch = replace(batch, step_noise=by_row)
+    return batch

@@ -1,0 +1,1 @@
+"""Fitting: one loop trains every network, on whichever trainer suits the machine."""

@@ -1,0 +1,135 @@
+"""Learning what kind of response each target is: whole, bounded, or holding point masses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from follmer.engine.response import Response, latent_interval
+from follmer.errors import FollmerError
+from follmer.kernels.contract import Transform
+from follmer.tables.notices import named_rows
+from follmer.tables.training import TrainingSet
+from follmer.train.settings import Settings
+
+# Residuals beyond this many scales are learnt on a log scale, so that outliers cannot swamp the squared error.
+TAIL = 3.0
+# A value is a point mass if it has this share of the rows, and enough of them to rule out chance.
+ATOM_SHARE, ATOM_ROWS, MAX_ATOMS = 0.04, 10, 8
+
+
+def learn_response(data: TrainingSet, settings: Settings) -> Response:
+    columns = data.targets.T
+    whole = np.array([settings.discrete and _is_whole(y) for y in columns], np.float64)
+    common = [_common_values(y) if settings.discrete else {} for y in columns]
+    declared = _declared_bounds(settings.bounds, data.target_names)
+    lower, upper = np.array(
+        [
+            _learnt_bounds(y, shares) if limits is None else _checked_bounds(limits, y, name, bool(rounded))
+            for y, shares, limits, name, rounded in zip(
+                columns, common, declared, data.target_names, whole, strict=True
+            )
+        ]
+    ).T.copy()
+
+    masses = [
+        _point_masses(y, shares, bool(rounded))
+        for y, shares, rounded in zip(columns, common, whole, strict=True)
+    ]
+    atoms, gaps = np.zeros((2, len(columns), max(map(len, masses))))
+    for target, found in enumerate(masses):
+        atoms[target, : len(found)], gaps[target, : len(found)] = list(found), list(found.values())
+    transform = Transform(TAIL if settings.location_scale else np.inf, atoms, gaps, whole, lower, upper)
+
+    middle = np.mean(latent_interval(transform, data.targets), axis=0)
+    unit = np.array([_spread(column) for column in middle.T])
+    return Response(data.target_names, data.flat, np.median(middle, axis=0), unit, transform)
+
+
+def standard_intervals(response: Response, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and width of each response's latent interval, in the networks' units and in float32.
+
+    Training draws uniformly from the interval, which is the transform's randomised inverse.
+    """
+    low, high = latent_interval(response.transform, y)
+    constant = response.unit == 0
+    unit = np.where(constant, 1.0, response.unit)
+    # A constant target's draws ignore the networks, which are given plain noise to learn instead.
+    width = np.where(constant, 1.0, (high - low) / unit)
+    middle = ((low + high) / 2 - response.offset) / unit
+    return middle.clip(-1e30, 1e30).astype(np.float32, order="C"), width.astype(np.float32, order="C")
+
+
+def _is_whole(y: np.ndarray) -> bool:
+    return bool((y == np.floor(y)).all() and np.abs(y).max() < 2**52)
+
+
+def _spread(values: np.ndarray) -> float:
+    """A standard deviation that a few wild values cannot move. It is 0 only for a constant."""
+    if not len(values) or values.min() == values.max():
+        return 0.0
+    low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
+    return float((values.clip(low, high) if low < high else values).std())
+
+
+def _common_values(y: np.ndarray) -> dict[float, float]:
+    """The share of each value that is common enough to be a point mass, in rising order of value."""
+    values, counts = np.unique(y, return_counts=True)
+    common = (counts >= max(ATOM_ROWS, ATOM_SHARE * len(y))) & (len(values) > 1)
+    return dict(zip(values[common].tolist(), (counts[common] / len(y)).tolist(), strict=True))
+
+
+def _point_masses(y: np.ndarray, shares: dict[float, float], whole: bool) -> dict[float, float]:
+    """Each point mass, with a gap that makes it about as dense as the values around it."""
+    if whole:  # rounding already gives a value its mass, unless it towers over its neighbours
+        shares = {v: share for v, share in shares.items() if share > 4 * np.mean(np.abs(y - v) == 1)}
+    atoms = sorted(sorted(shares, key=shares.__getitem__)[-MAX_ATOMS:])
+    spread = _spread(y[~np.isin(y, atoms)]) or _spread(y)
+    return {atom: spread * min(3.0, 2 * shares[atom] / (1 - shares[atom])) for atom in atoms}
+
+
+def _learnt_bounds(y: np.ndarray, shares: dict[float, float]) -> tuple[float, float]:
+    """Never negative stays so. Rows piled on the least or greatest value mark a floor or a cap."""
+    least, greatest = y.min(), y.max()
+    return (
+        least if least in shares else 0.0 if least >= 0 else -np.inf,
+        greatest if greatest in shares else np.inf,
+    )
+
+
+def _declared_bounds(bounds: Any, names: tuple[str, ...]) -> list[Any]:
+    """For each target, a pair, or `None` where its bounds are to be learnt."""
+    if isinstance(bounds, str) and bounds == "auto":
+        return [None] * len(names)
+    if not isinstance(bounds, Mapping):
+        return [(None, None) if bounds is None else bounds] * len(names)
+    places: dict[Any, int] = {
+        key: place for place, name in enumerate(names) for key in (place, name.casefold())
+    }
+    declared: list[Any] = [None] * len(names)
+    for key, limits in bounds.items():
+        place = places.get(key.strip().casefold() if isinstance(key, str) else key)
+        if place is None:
+            raise FollmerError(
+                f"bounds name {key!r}, which is not a target; the targets are {', '.join(names)}"
+            )
+        declared[place] = (None, None) if limits is None else limits
+    return declared
+
+
+def _checked_bounds(limits: Any, y: np.ndarray, name: str, whole: bool) -> tuple[float, float]:
+    try:
+        low, high = limits
+        lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
+    except (TypeError, ValueError):
+        raise FollmerError(f'bounds must be "auto", None or a pair (lower, upper), not {limits!r}') from None
+    if not lower < upper:
+        raise FollmerError(
+            f"the lower bound of {name!r}, {lower:g}, must lie below its upper bound, {upper:g}"
+        )
+    if len(outside := np.flatnonzero((y < lower) | (y > upper))):
+        raise FollmerError(
+            f"the target {name!r} lies outside its bounds [{lower:g}, {upper:g}] in {named_rows(outside)} "
+            f"of those used, where the first value is {y[outside[0]]:g}"
+        )
+    return (np.ceil(lower), np.floor(upper)) if whole else (lower, upper)
