@@ -128,6 +128,7 @@ def _duckdb_batches(method: str, path: str, size: int, **options: Any) -> Iterat
         "autoload_known_extensions": False,
         "enable_external_file_cache": False,
         "temp_directory": "",
+        "threads": min(4, os.cpu_count() or 1),  # each holds buffers of its own
     }
     try:
         with duckdb.connect(config=config) as connection:
@@ -194,7 +195,9 @@ def _sheet_rows(path: str) -> Iterator[Row]:
                 sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table
                 width = 0
                 for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-                    cells = ["" if value is None else str(value) for value in values]
+                    cells = [
+                        "" if value is None else str(value).removesuffix(" 00:00:00") for value in values
+                    ]
                     row = Row(line, line, cells + [""] * (width - len(cells)))
                     width = max(width, row.extent)
                     yield row
@@ -230,7 +233,8 @@ def _delimited(path: str, zipped: bool) -> _Source:
             compression="gzip" if zipped else "none",
         )
 
-    return _from_rows(rows, quickly)
+    aligned = any('  "' in line for line in lines)  # DuckDB would keep such quotes as part of the value
+    return _from_rows(rows, None if aligned else quickly)
 
 
 def _from_rows(
@@ -238,17 +242,25 @@ def _from_rows(
 ) -> _Source:
     """`quickly` reads for as long as the file is tidy. `rows` then takes over, or says what is wrong."""
     header, head = text_rows.read_head(rows())
-    short = len(head) < text_rows.HEAD_ROWS // 2
+    short = len(head) < text_rows.HEAD_ROWS // 2  # read sooner than DuckDB is imported
 
     def columns(size: int) -> Iterator[list[pa.Array]]:
         done = 0
-        if quickly and header.extent > 1:
+        if quickly and header.extent > 1 and not short:
             with suppress(_Refused):
                 for batch in map(_without_blank_rows, quickly(header, size)):
-                    if len(batch[0]):
-                        done += len(batch[0])
-                        yield batch
-                return
+                    if not len(batch[0]):
+                        continue
+                    # Odd line ends above the data can make DuckDB skip too much, and it does not say so.
+                    if (
+                        not done
+                        and [cells[0].as_py() or "" for cells in batch] != head[0].cells[: len(batch)]
+                    ):
+                        break
+                    done += len(batch[0])
+                    yield batch
+                if done:
+                    return
         remaining = islice(text_rows.body(rows(), header), done, None)
         while cells := list(islice(remaining, min(size, 1 + _BATCH_CELLS // 10 // header.extent))):
             yield [

@@ -36,10 +36,14 @@ class Row:
 
 
 def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    # The csv module skips spaces before an opening quote, but refuses them after a closing one.
-    padded = re.compile(rf'(?<=[^"{separator}]") +(?=[{separator}\r\n]|$)')
-    lines = (padded.sub("", line) if '" ' in line else line for line in lines)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+    # Spaces outside a cell's quotes go, as the csv module would misread them. All other spaces stay.
+    opening, closing = (
+        rf'(?<![^{separator}]) +"(?=[^"{separator}\r\n])',
+        rf'(?<=[^"{separator}])" +(?![^{separator}\r\n])',
+    )
+    padded = re.compile(f"{opening}|{closing}")
+    lines = (padded.sub('"', line) if '" ' in line or ' "' in line else line for line in lines)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True), 1
     try:
         for record, cells in enumerate(reader, 1):
             yield Row(line, record, cells)
@@ -72,7 +76,9 @@ def find_separator(lines: Sequence[str]) -> str:
         split = [row for row in rows if len(row.cells) > 1]
         usual = _usual(len(row.cells) for row in split)
         even = sum(abs(len(row.cells) - usual) <= 1 for row in split)
-        one_column_of_decimals = usual == 2 and separator == "," and _is_numbers(split[0])
+        one_column_of_decimals = (
+            (usual, separator) == (2, ",") and _is_numbers(split[0]) and len(rows[0].cells) == 1
+        )
         # Under a long title a short table is the lesser part, but then it ends the file.
         common = 2 * even >= len(rows) or (
             even > 1 and len(rows) < HEAD_ROWS and rows[-even:] == split[-even:]

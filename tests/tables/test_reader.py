@@ -1,0 +1,238 @@
+import csv
+import datetime as dt
+import gzip
+import io
+import random
+import sys
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from follmer.errors import FollmerError
+from follmer.tables.reader import open_table, read_table
+from follmer.tables.training import prepare, split_columns
+
+NAMES = ["code", "mass", "country", "smoker", "day", "y"]
+ROWS = [
+    [
+        f"{n % 3:03}x",
+        1.125 * n,
+        ["NA", "DE"][n % 2],
+        "yes" if n % 3 else "no",
+        dt.date(2024, 1, 1 + n % 30),
+        n % 7,
+    ]
+    for n in range(250)
+]
+CLEAN = "".join(",".join(map(str, row)) + "\n" for row in [NAMES, *ROWS])
+HEADER, _, BODY = CLEAN.partition("\n")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+def assert_is_the_clean_table(table):
+    frame = pd.DataFrame(ROWS, columns=NAMES)
+    clean = prepare(frame.drop(columns="y"), frame.y)
+    training = prepare(*split_columns(table, ["y"]))
+    np.testing.assert_array_equal(training.features, clean.features)
+    np.testing.assert_array_equal(training.targets, clean.targets)
+    np.testing.assert_array_equal(clean.encoder.encode(table), clean.features)
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", " | "),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 9),
+    "no last line end": CLEAN.rstrip(),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n"),
+    "spaces-only rows": CLEAN.replace("\n", "\n   \n"),
+    "separators-only rows": CLEAN.replace("\n", "\n,,,,,\n , ,,,,\n"),
+    "title": "Survey, spring 2024\n\n" + CLEAN,
+    "padded title": "Survey,,,,,\n,,,,,\n" + CLEAN,
+    "separator ends each line": CLEAN.replace("\n", ",\n"),
+    "separator ends each data line": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "spaces around quotes": "".join(f'"{line}"\n'.replace(",", '" , "') for line in CLEAN.split()),
+    "aligned quotes": "".join(f'"{line}"\n'.replace(",", '",   "') for line in CLEAN.split()),
+    "upper-case names": f"{HEADER.upper()}\n{BODY}",
+    "3.0 for 3": f"{HEADER}\n" + BODY.replace("\n", ".0\n"),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_text_as_people_save_it(saved, form):
+    assert_is_the_clean_table(read_table(saved(FORMS[form])))
+
+
+@pytest.mark.parametrize("form", ["clean", "gzip"])
+def test_standard_input(monkeypatch, saved, form):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved(FORMS[form]).read_bytes())))
+    assert_is_the_clean_table(read_table("-"))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_need_naming(saved, encoding):
+    path = saved("city,y\nZürich,1\n".encode(encoding))
+    with pytest.raises(FollmerError, match=r"not UTF-8.*--encoding"):
+        read_table(path)
+    assert read_table(path, encoding).to_pydict() == {"city": ["Zürich"], "y": ["1"]}
+    with pytest.raises(FollmerError, match="no text encoding called 'klingon'"):
+        read_table(path, "klingon")
+
+
+def test_parquet(tmp_path):
+    pd.DataFrame(ROWS, columns=NAMES).set_axis(np.arange(250) ** 2).to_parquet(tmp_path / "t.parquet")
+    assert_is_the_clean_table(read_table(tmp_path / "t.parquet"))
+    pq.write_table(pa.table({"a": [1.5]})[:0], tmp_path / "empty.parquet")
+    assert read_table(tmp_path / "empty.parquet").to_pydict() == {"a": []}
+
+
+def test_workbook(tmp_path):
+    workbook = openpyxl.Workbook()
+    sheet = workbook.create_sheet()
+    for row in [["Survey"], [], NAMES, *ROWS[:9], [], *ROWS[9:]]:
+        sheet.append(row)
+    workbook.save(tmp_path / "t.xlsx")
+    assert_is_the_clean_table(read_table(tmp_path / "t.xlsx"))
+    sheet["B5"] = "#DIV/0!"
+    workbook.save(tmp_path / "t.xlsx")
+    with pytest.raises(FollmerError, match="'mass', row 2: '#DIV/0!'"):
+        prepare(*split_columns(read_table(tmp_path / "t.xlsx"), ["y"]))
+
+
+def test_npy_matches_by_position(tmp_path):
+    X = np.random.default_rng(0).normal(size=(25, 2))
+    encoder = prepare(pd.DataFrame(X, columns=["x1", "x0"]), X[:, 0]).encoder
+    np.save(tmp_path / "t.npy", np.asfortranarray(X).astype(">f8"))
+    with open_table(tmp_path / "t.npy") as table:
+        assert table.rows == 25
+        batches = [encoder.encode(batch) for batch in table.batches(10)]
+    np.testing.assert_array_equal(np.concatenate(batches), encoder.encode(X))
+
+
+def test_text_is_carried_unchanged_and_a_late_decimal_is_a_number(saved):
+    table = read_table(saved("id,country,x\n" + "007,NA,1\n" * 49_999 + "008,DE,2.5\n"))
+    assert table[:1].to_pylist() == [{"id": "007", "country": "NA", "x": "1"}]
+    encoder = prepare(table.select([1, 2]), np.zeros(50_000)).encoder
+    assert encoder.categorical[0].levels == ("NA", "DE") and encoder.raw(table)[0][-1] == 2.5
+
+
+def test_a_decimal_comma_anywhere_settles_the_whole_file(saved):
+    table = read_table(saved("a;b\n1,234;0,5\n2,345;1\n"))
+    assert prepare(table, [1, 2]).encoder.raw(table)[0].tolist() == [[1.234, 0.5], [2.345, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cells"),
+    [('x\n1\n\n""\n2\n', ["1", None, "2"]), ("x\n1,5\n2,5\n", ["1,5", "2,5"]), ('x\n"a,b"\n', ["a,b"])],
+)
+def test_one_column(saved, text, cells):
+    assert read_table(saved(text)).to_pydict() == {"x": cells}
+
+
+def lines(count, **changes):
+    return "a,b,c\n" + "".join(changes.get(f"row{row}", f"{row},p,1") + "\n" for row in range(1, count + 1))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        (" \n,,\n", "empty"),
+        ("a,b\n", "a header but no rows"),
+        ("1.5,2\n3,4\n", "line 1 holds numbers"),
+        (lines(1_000, row3='3,"p,1'), "line 4 has a stray or unclosed quote"),
+        (lines(1_000, row900='3,"p,1'), "line 901 has a stray or unclosed quote"),
+        (lines(1_000, row900='3,p,"1'), "line 901 has a stray or unclosed quote"),
+        (lines(400_000, row900='3,p,"1'), "line 901 has a stray or unclosed quote"),
+        (lines(1_000, row500="1,234,p,1"), "line 501 has 4 cells.*thousands separator"),
+        (lines(1_000, row1000="1000,p"), "line 1001 has 2 cells"),
+        ("a,b\n1,234,5\n2,345,6\n", "line 2 has 3 cells"),
+        (lines(9_000).encode() + b"1,\xe9,1\n", "not UTF-8"),
+        (gzip.compress(lines(90_000).encode())[:-900], "ended"),
+        (b"PAR1\x15 cut short", "Parquet"),
+        (b"PK\x03\x04 cut short", "workbook"),
+        (b"\x93NUMPY\x01\x00", "Cannot read"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_refusals_name_the_cause(saved, content, message):
+    with pytest.raises(FollmerError, match=message):
+        read_table(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,y\nkg,m\n1,2\n3,4\n", "'y', row 1: 'm'"),
+        ("in,out\na,y\n1,2\n3,4\n", "no column 'y'"),
+        ("a,a,y\n1,2,3\n", "'a' appears 2 times"),
+    ],
+)
+def test_extra_header_rows_and_duplicates(saved, text, message):
+    with pytest.raises(FollmerError, match=message):
+        prepare(*split_columns(read_table(saved(text)), ["y"]))
+
+
+def test_a_missing_file_or_a_folder(tmp_path):
+    for path, message in ((tmp_path / "gone.csv", "No such file"), (tmp_path, "directory")):
+        with pytest.raises(FollmerError, match=message):
+            read_table(path)
+
+
+def test_paths_and_names_are_only_text(tmp_path):
+    folder = tmp_path / "year=2024"
+    folder.mkdir()
+    name = "a\"); DROP TABLE t; --'"
+    for stem, value in (("it's [1]*", "wanted"), ("it's 1 too", "other")):
+        frame = pd.DataFrame({name: [value], "b": ["p"]})
+        frame.to_csv(folder / f"{stem}.csv", index=False)
+        frame.to_parquet(folder / f"{stem}.parquet")
+    for suffix in ("csv", "parquet"):
+        assert read_table(folder / f"it's [1]*.{suffix}").to_pydict() == {name: ["wanted"], "b": ["p"]}
+
+
+def test_no_row_is_lost_or_repeated_when_a_late_line_is_untidy(saved):
+    with open_table(saved(lines(300_000, row5=",,\n5,p,1", row290000="  \n290000,p,1"))) as table:
+        assert table.names == ["a", "b", "c"] and table.rows is None
+        batches = list(table.batches(7_000))
+    assert max(map(len, batches)) == 7_000
+    assert pa.concat_tables(batches)["a"].to_pylist() == [str(row) for row in range(1, 300_001)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_whatever_the_csv_module_writes_comes_back(saved, seed):
+    rng = random.Random(seed)
+    separator, end = rng.choice(",;\t|"), rng.choice(["\n", "\r\n", "\r"])
+    awkward = ["007", " pad ", "a,b", "x;y", '5" nail', 'say "hi", go', "two\nlines", "#1", "é\\", "NA", None]
+    names = ["key", *rng.sample(["first name", "two\nlines", "kg, net", "z"], rng.randint(1, 3))]
+    rows = [
+        [f"k{row}", *rng.choices(awkward, k=len(names) - 1)] for row in range(rng.choice([1, 5, 150, 300]))
+    ]
+    text = io.StringIO(newline="")
+    text.write(rng.choice(["", end, f"Title{end}{end}", f"{end}{end}Title{separator}{end}"]))
+    for row in [names, *rows]:
+        line = io.StringIO(newline="")
+        csv.writer(line, delimiter=separator).writerow(row)
+        text.write(line.getvalue()[:-2] + end + rng.choice([""] * 200 + [end, f" {end}"]))
+    assert read_table(saved(text.getvalue())).to_pylist() == [
+        dict(zip(names, row, strict=True)) for row in rows
+    ]

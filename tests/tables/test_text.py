@@ -1,0 +1,87 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from follmer.errors import FollmerError
+from follmer.tables.encoder import Notices
+from follmer.tables.training import prepare
+
+
+def read(cells):
+    encoder = prepare({"c": cells}, np.zeros(len(cells))).encoder
+    return encoder.numeric[0].kind, encoder.raw({"c": cells})[0][:, 0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        ([" 1 ", "+2.", "-.5e1", "−3", "3.0"], "number", [1, 2, -5, -3, 3]),
+        (["1", "n/a", "NA", "NaN", "", " ", "#N/A"], "number", [1] + [np.nan] * 6),
+        (["1,5", "1,234", "-7"], "number", [1.5, 1.234, -7]),
+        (["NA", ""], "number", [np.nan, np.nan]),
+        ([" yes", "No ", "YES", "NA"], "boolean", [1, 0, 1, np.nan]),
+        (["Y", "N"], "boolean", [1, 0]),
+    ],
+)
+def test_numbers_and_booleans(cells, kind, values):
+    assert read(cells)[0] == kind
+    np.testing.assert_array_equal(read(cells)[1], values)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%SZ", " %Y/%m/%d %H:%M:%S UTC", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p",
+     "%d.%m.%Y %H:%M", "%d-%b-%Y %H:%M", "%B %d, %Y %H:%M"],
+)  # fmt: skip
+def test_dates(pattern):
+    moments = pd.date_range("2023-12-28", periods=60, freq="7h", tz="UTC")
+    kind, seconds = read([*moments.strftime(pattern), None])
+    assert kind == "date"
+    np.testing.assert_array_equal(seconds, [*(moment.timestamp() for moment in moments), np.nan])
+
+
+def test_time_zones_are_converted():
+    assert read(["1970-01-01T02:00:00+01:00", "1970-01-01 00:30"])[1].tolist() == [3600, 1800]
+
+
+def test_the_order_of_day_and_month_carries_over_to_later_batches():
+    encoder, notices = prepare({"c": ["2024-01-01", "2024-03-01"]}, [0, 1]).encoder, Notices()
+    encoder.encode({"c": ["01/31/2024"]}, notices)
+    assert encoder.encode({"c": ["02/01/2024"]}, notices) == encoder.encode({"c": ["2024-02-01"]})
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1", "#DIV/0!", "3"], "'c', row 2: '#DIV/0!' is a spreadsheet error"),
+        (["1", "2", "about 12"], "'c', row 3: 'about 12' is not a number"),
+        (["kg", "2", "3"], "row 1: 'kg' .* units"),
+        (["999", "1,234", "12,345"], "row 2: '1,234' .* thousands separator"),
+        (["1,234.5", "2,000.1"], "row 1: '1,234.5' .* thousands separator"),
+        (["1,5", "1.234"], "row 2: '1.234' .* thousands separator"),
+        (["$5", "$6.50"], r"row 1: '\$5' is not a plain number"),
+        (["5%", "6%"], "row 1: '5%' is not a plain number"),
+        ([*map(str, range(300)), *["unknown"] * 700], "row 301: 'unknown'"),
+        (["01/02/2024", "03/04/2024"], "row 1: '01/02/2024' is an ambiguous date"),
+        (
+            ["13/02/2024", "14/02/2024", "02/15/2024"],
+            "row 3: '02/15/2024' is not a date, or not in the order",
+        ),
+        (["2024-02-28", "2024-02-30"], "row 2: '2024-02-30' is not a date"),
+    ],
+)
+def test_a_cell_that_cannot_be_read_is_named(cells, message):
+    with pytest.raises(FollmerError, match=message):
+        read(cells)
+
+
+def test_one_bad_cell_among_many_is_found():
+    cells = [f"{row}.5" for row in range(60_000)]
+    cells[49_999] = "about 12"
+    with pytest.raises(FollmerError, match="row 50000: 'about 12'"):
+        read(cells)
+
+
+@pytest.mark.parametrize("cells", [["NA", "NO", "DE"], ["yes", "no", "maybe"], ["F", "M"]])
+def test_text_that_resembles_gaps_or_booleans_is_a_category(cells):
+    assert set(prepare({"c": cells}, np.zeros(len(cells))).encoder.categorical[0].levels) == set(cells)
