@@ -1,6 +1,6 @@
 """A fitted model: plain data, the same in memory and in its file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,18 @@ class Solver:
 
 
 @dataclass(frozen=True, eq=False)
+class Outline:
+    """Aggregates of the encoded training features, from which distillation makes up conditions.
+
+    It is a Gaussian copula over each feature's quantiles, and holds no row. Arrays are float32.
+    """
+
+    quantiles: np.ndarray  # (levels, width), at evenly spaced normal scores
+    loadings: np.ndarray  # (factors, width): the scores' correlations are its columns' products
+    means: np.ndarray  # (width,); in a category's indicator, the level's frequency
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     kind: str  # in a "bootstrap", replicate 0 is the fit to the real data; the others have one replicate
     encoder: Encoder
@@ -37,6 +49,7 @@ class Model:
     # JSON values that describe the fit. They are shown to the user, and no result depends on them.
     record: dict[str, Any]
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
+    outline: Outline | None = None
 
     @property
     def replicates(self) -> int:
@@ -45,3 +58,17 @@ class Model:
     @property
     def targets(self) -> int:
         return self.field.outputs
+
+    def fitted(self) -> "Model":
+        """The fit to the real data: replicate 0 of a bootstrap, and any other model itself."""
+        if self.kind != "bootstrap":
+            return self
+        stack = self.location_scale
+        if stack is not None:
+            stack = replace(
+                stack,
+                network=stack.network.select(slice(stack.folds)),
+                summary_centre=stack.summary_centre[:1],
+                summary_spread=stack.summary_spread[:1],
+            )
+        return replace(self, kind="flow", field=self.field.select(slice(1)), location_scale=stack)

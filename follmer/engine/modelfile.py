@@ -17,7 +17,7 @@ from follmer import __version__
 from follmer.atomic import atomic_write
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.location import LocationScale
-from follmer.engine.model import KINDS, Model, Solver
+from follmer.engine.model import KINDS, Model, Outline, Solver
 from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
@@ -64,6 +64,8 @@ def model_bytes(model: Model) -> bytes:
         arrays |= {"summary.centre": stack.summary_centre, "summary.spread": stack.summary_spread}
     if model.conformal_scores is not None:
         arrays["conformal.scores"] = model.conformal_scores
+    if model.outline is not None:
+        arrays |= _named("outline", model.outline)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(description)
     return serialise(arrays, {"follmer": text, "sha256": checksum(text, arrays)})
@@ -112,7 +114,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         ) from None
 
 
-def _named(prefix: str, record: Transform | Ramps) -> Arrays:
+def _named(prefix: str, record: Transform | Ramps | Outline) -> Arrays:
     return {f"{prefix}.{part.name}": np.asarray(getattr(record, part.name)) for part in fields(record)}
 
 
@@ -186,6 +188,19 @@ def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -
     return LocationScale(network, folds, Ramps(columns, low, high, centre), middle, spread)
 
 
+def _outline(arrays: Arrays, features: int) -> Outline:
+    quantiles, loadings = (
+        _array(arrays, f"outline.{name}", np.float32, None, features) for name in ("quantiles", "loadings")
+    )
+    means = _array(arrays, "outline.means", np.float32, features)
+    whole_number("the outline's levels", len(quantiles), 2, 1024)
+    whole_number("the outline's factors", len(loadings), 0, 1024)
+    # Encoded features lie within ±8.
+    bounded = all((np.abs(part) <= 16).all() for part in (quantiles, loadings, means))
+    _require(bounded and (np.diff(quantiles, axis=0) >= 0).all(), "its outline is out of range")
+    return Outline(quantiles, loadings, means)
+
+
 def _solver(description: dict[str, Any], arrays: Arrays) -> Solver:
     table = _array(arrays, "solver.table", np.float64, None, len(TABLE_COLUMNS))
     whole_number("the solver table's length", len(table), 1, 2 * MAX_STEPS)
@@ -218,4 +233,7 @@ def _build(description: dict[str, Any], arrays: Arrays) -> Model:
         if "conformal.scores" in arrays
         else None
     )
-    return Model(kind, encoder, response, stack, field, objective, (earliest, latest), solver, record, scores)
+    outline = _outline(arrays, encoder.width) if "outline.quantiles" in arrays else None
+    return Model(
+        kind, encoder, response, stack, field, objective, (earliest, latest), solver, record, scores, outline
+    )

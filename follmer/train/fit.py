@@ -15,6 +15,7 @@ from follmer.train.examples import Examples
 from follmer.train.field import fit_field
 from follmer.train.location import CrossFit, Recipe, cross_fit
 from follmer.train.loop import Trained
+from follmer.train.outline import outline_of
 from follmer.train.response import learn_response, standard_intervals
 from follmer.train.settings import Progress, Settings, silent
 from follmer.train.steps import choose_solver
@@ -46,6 +47,7 @@ def fit_model(
     model = Model(
         "flow", data.encoder, response, stack, field, settings.objective, time_range, unchosen, record
     )
+    model = replace(model, outline=outline_of(data.features))
     progress("solver", 0.0)
     model = replace(model, solver=choose_solver(model, data.features, seed, settings.threads))
     progress("solver", 1.0)

@@ -1,0 +1,1 @@
+"""ONNX graphs of a model, and a thin wrapper that runs them."""

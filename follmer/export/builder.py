@@ -1,0 +1,66 @@
+"""Writing an ONNX graph as a series of calls, each of which returns its output's name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import count
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+Operand = str | np.ndarray | np.generic | list[int]  # a value's name, or a constant; a list is int64
+
+
+@dataclass(frozen=True)
+class Builder:
+    scope: str = "constant"  # a subgraph may not reuse its parent's names
+    nodes: list[NodeProto] = field(default_factory=list)
+    inputs: list[ValueInfoProto] = field(default_factory=list)
+    outputs: list[ValueInfoProto] = field(default_factory=list)
+    constants: dict[str, TensorProto] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=count)
+
+    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> str:
+        names, name = [self.named(operand) for operand in operands], self.fresh(op)
+        self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
+        return name
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}_{next(self.numbers)}"
+
+    def named(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return operand
+        values = np.asarray(operand, np.int64 if isinstance(operand, list) else None)
+        # Named by content, so that an unrolled graph stores each weight once.
+        content = f"{values.dtype}{values.shape}".encode() + values.tobytes()
+        name = f"{self.scope}_{blake2b(content, digest_size=12).hexdigest()}"
+        if name not in self.constants:
+            self.constants[name] = numpy_helper.from_array(values, name)
+        return name
+
+    def cast(self, value: str, dtype: type) -> str:
+        return self("Cast", value, to=_element(dtype))
+
+    def join(self, parts: list[str], axis: int) -> str:
+        return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=axis)
+
+    def input(self, name: str, dtype: type, *shape: int | str) -> str:
+        self.inputs.append(helper.make_tensor_value_info(name, _element(dtype), shape))
+        return name
+
+    def output(self, name: str, value: str, dtype: type, *shape: int | str) -> None:
+        self.nodes.append(helper.make_node("Identity", [value], [name], name))
+        self.outputs.append(helper.make_tensor_value_info(name, _element(dtype), shape))
+
+    def body(self) -> "Builder":
+        """A builder for a subgraph, which may read this one's values."""
+        return Builder(self.fresh("inner"), numbers=self.numbers)
+
+    def graph(self, name: str) -> GraphProto:
+        return helper.make_graph(self.nodes, name, self.inputs, self.outputs, list(self.constants.values()))
+
+
+def _element(dtype: type) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

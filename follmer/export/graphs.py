@@ -1,0 +1,135 @@
+"""The field and the solver's recurrence as ONNX, and the graphs built from them.
+
+Between evaluations the trajectories lie along the last axis, so that stacking two values is one copy and
+a row of the solver table is one small matrix product. The condition's share of the first layer is
+computed once a row, before any step.
+"""
+
+import numpy as np
+from onnx import GraphProto
+
+from follmer.engine.model import Model
+from follmer.export.builder import Builder, Operand
+from follmer.export.rows import Rows, condition, encoded_columns, to_response
+from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Network
+
+
+def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None = None) -> GraphProto:
+    """With `fixed` rows and draws, the graph takes encoded features and has no loop, string or free shape."""
+    g, targets = Builder(), model.targets
+    shape = (*(fixed or ("rows", "draws")), targets)
+    if fixed:
+        encoded = g.input("encoded", np.float32, fixed[0], model.encoder.width)
+    else:
+        encoded = encoded_columns(g, model.encoder)
+    noise, step_noise = g.input("noise", np.float32, *shape), None
+    if noisy_steps := int(np.count_nonzero(table[:, NOISE_COLUMN])):
+        step_noise = g("Transpose", g.input("step_noise", np.float32, noisy_steps, *shape), perm=[0, 3, 1, 2])
+        step_noise = g("Flatten", step_noise, axis=1)
+    rows = condition(g, model, encoded)
+    sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)
+    hoisted = _hoist(g, model.field, rows, sizes)
+    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, unrolled=bool(fixed))
+    samples = to_response(g, _by_row(g, z, sizes), rows, model.response.transform)
+    g.output("samples", samples, np.float64, *shape)
+    return g.graph("sampler")
+
+
+def step_graph(model: Model) -> GraphProto:
+    """One evaluation at the state `z` and the time `t`. `samples` is `z` itself, in the response's units."""
+    g, field, shape = Builder(), model.field, ("rows", "draws", model.targets)
+    rows = condition(g, model, encoded_columns(g, model.encoder))
+    z = g.input("z", np.float32, *shape)
+    # t is float64 because σ loses its digits near t = 1.
+    t = g("Clip", g.input("t", np.float64), *map(np.float64, model.time_range))
+    sigma = g("Sqrt", g("Sub", np.ones(1), g("Mul", t, t)))
+    t, sigma = g.cast(g("Unsqueeze", t, [0]), np.float32), g.cast(sigma, np.float32)
+    sizes, state = g("Shape", z), _by_target(g, z)
+    time = g("MatMul", g("Unsqueeze", g.join([t, sigma], 0), [1]), _ones(g, state))
+    hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
+    u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
+    g.output("u", u, np.float32, *shape)
+    if model.kind != "generator":  # a generator's output is a jump, not a rate
+        velocity = g("Div", u, sigma)
+        g.output("velocity", velocity, np.float32, *shape)
+        g.output("score", g("Sub", g("Mul", velocity, t), z), np.float32, *shape)
+    g.output("samples", to_response(g, z, rows, model.response.transform), np.float64, *shape)
+    return g.graph("step")
+
+
+def _by_target(g: Builder, values: str) -> str:
+    """From (rows, draws, targets) to (targets, trajectories)."""
+    return g("Transpose", g("Flatten", values, axis=2))
+
+
+def _by_row(g: Builder, values: str, sizes: str) -> str:
+    return g("Reshape", g("Transpose", values), sizes, allowzero=1)
+
+
+def _ones(g: Builder, state: str) -> str:
+    """(1, trajectories)."""
+    return g("Expand", np.ones((1, 1), np.float32), g("Shape", state, start=1))
+
+
+def _hoist(g: Builder, field: Network, rows: Rows, sizes: str) -> str:
+    """The first layer's bias and its product with the condition: (trajectories, units)."""
+    weight = field.weights[0][0, field.outputs + TIME_INPUTS :]
+    by_row = g("Unsqueeze", g("Gemm", rows.conditions, weight, field.biases[0][0]), [1])
+    # Only the draws are spread, so noise for another number of rows is an error and not a broadcast.
+    repeats = g("Add", g("Mul", sizes, [0, 1, 0]), [1, 0, 1])
+    return g("Flatten", g("Tile", by_row, repeats), axis=2)
+
+
+def _field(g: Builder, field: Network, inputs: str, first: Operand, hoisted: str) -> str:
+    """From (·, trajectories), which the weights `first` multiply, to `u`: (targets, trajectories)."""
+    values = g("Relu", g("Gemm", inputs, first, hoisted, transA=1))
+    for weight, bias in zip(field.weights[1:-1], field.biases[1:-1], strict=True):
+        values = g("Relu", g("Gemm", values, weight[0], bias[0]))
+    return g("Gemm", field.weights[-1][0].T, values, field.biases[-1].T, transB=1)
+
+
+def _solve(
+    g: Builder,
+    field: Network,
+    table: np.ndarray,
+    z: str,
+    hoisted: str,
+    step_noise: str | None,
+    unrolled: bool,
+) -> str:
+    """Run the table from `z`, (targets, trajectories). `step_noise` is (steps, targets·trajectories)."""
+    targets, (_, _, a, b, c, s, p, q) = field.outputs, table.T
+    # The time enters as the weights of a constant input.
+    state_weight, time_weight = np.split(field.weights[0][0, : targets + TIME_INPUTS], [targets])
+    state_weights = np.broadcast_to(state_weight, (len(table), *state_weight.shape))
+    firsts = np.concatenate([state_weights, (table[:, :TIME_INPUTS] @ time_weight)[:, None]], 1)
+    # Each takes the stack (z, m, u, ξ) to the next (z, m).
+    mixes = np.array([[a, c, b, s], [p, 0 * p, q, 0 * p]]).transpose(2, 0, 1)[..., : 4 if step_noise else 3]
+    slots = np.maximum(np.cumsum(s != 0) - 1, 0)[:, None]
+    by_step = [firsts.astype(np.float32), mixes.astype(np.float32), slots][: 3 if step_noise else 2]
+    ones, state_shape = _ones(g, z), g("Shape", z)
+
+    def flat(g: Builder, value: str) -> str:
+        return value if targets == 1 else g("Flatten", value, axis=0)
+
+    def current(g: Builder, state: str) -> str:
+        row = g("Gather", state, [0])
+        return row if targets == 1 else g("Reshape", row, state_shape, allowzero=1)
+
+    def advance(g: Builder, state: str, first: Operand, mix: Operand, slot: Operand = "") -> str:
+        u = _field(g, field, g.join([current(g, state), ones], 0), first, hoisted)
+        fresh = [g("Gather", step_noise, slot)] if step_noise else []
+        return g("MatMul", mix, g.join([state, flat(g, u), *fresh], 0))
+
+    state = g("Mul", flat(g, z), np.array([[1], [0]], np.float32))  # (z, m)
+    if unrolled or len(table) == 1:
+        for row in zip(*by_step, strict=True):
+            state = advance(g, state, *row)
+        return current(g, state)
+    body = g.body()
+    step, going = body.input("step", np.int64), body.input("going", np.bool_)
+    carried = body.input("state", np.float32, 2, "values")
+    carried = advance(body, carried, *(body("Gather", part, step) for part in by_step))
+    body.output("still_going", going, np.bool_)
+    body.output("next_state", carried, np.float32, 2, "values")
+    return current(g, g("Loop", np.int64(len(table)), np.True_, state, body=body.graph("solver_step")))

@@ -1,0 +1,116 @@
+"""Writing a model as one self-contained ONNX file."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from follmer import __version__
+from follmer.atomic import atomic_write
+from follmer.engine.backends import Options, table_for
+from follmer.engine.limits import whole_number
+from follmer.engine.model import Model
+from follmer.errors import FollmerError
+from follmer.export.check import check_export
+from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxruntime
+from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS
+
+GRAPHS = ("sampler", "step")
+FORMS = ("loop", "unrolled")
+# onnx's own defaults are newer than any runtime reads.
+IR_VERSION, OPSET, ML_OPSET = 10, 18, 3
+MAX_FIXED_TRAJECTORIES = 1 << 22  # a larger call gains no speed, and takes gigabytes
+_MAX_WEIGHTS = 1 << 28  # float32 values; an ONNX file ends at 2 GB
+
+
+def export_onnx(
+    model: Model,
+    path: str | os.PathLike[str],
+    graph: str = "sampler",
+    *,
+    solver: str | None = None,
+    steps: int | None = None,
+    closing_step: bool = True,
+    form: str = "loop",
+    rows: int | None = None,
+    draws: int | None = None,
+) -> None:
+    """Write the graph, and give it the name `path` only once it has matched the engine.
+
+    `form="unrolled"` takes encoded features at a fixed number of `rows` and `draws`, for CUDA graphs.
+    Of a bootstrap, the fit to the real data is written.
+    """
+    fixed = _fixed_shape(graph, form, rows, draws)
+    model, options = model.fitted(), Options(solver, steps, closing_step)
+    table = table_for(model, options)
+    _check_size(model, len(table))
+    try:
+        import onnx
+    except ImportError:
+        raise FollmerError("exporting needs onnx; run `pip install 'follmer[onnx]'`") from None
+    import_onnxruntime()
+    from follmer.export.graphs import sampler_graph, step_graph
+    from follmer.export.rows import ML_DOMAIN
+
+    body = step_graph(model) if graph == "step" else sampler_graph(model, table, fixed)
+    opsets = {"": OPSET} | {node.domain: ML_OPSET for node in body.node if node.domain == ML_DOMAIN}
+    proto = onnx.helper.make_model(
+        body,
+        ir_version=IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid(*opset) for opset in opsets.items()],
+        producer_name="follmer",
+        producer_version=__version__,
+    )
+    metadata = _metadata(model, graph, solver or model.solver.name, table, fixed)
+    onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps(metadata)})
+    onnx.checker.check_model(proto)
+    with atomic_write(path) as file:
+        file.write(proto.SerializeToString())
+        file.flush()
+        check_export(file.name, model, options)
+
+
+def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> tuple[int, int] | None:
+    for name, value, choices in (("graph", graph, GRAPHS), ("form", form, FORMS)):
+        if value not in choices:
+            raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+    if form == "loop":
+        if rows is not None or draws is not None:
+            raise FollmerError("rows and draws are only for the unrolled form; the loop form takes any")
+        return None
+    if graph == "step":
+        raise FollmerError("only the sampler graph has an unrolled form")
+    if rows is None or draws is None:
+        raise FollmerError("the unrolled form has fixed shapes, so give its rows and draws")
+    rows = whole_number("rows", rows, 1, MAX_FIXED_TRAJECTORIES)
+    return rows, whole_number(f"with {rows:,} rows, draws", draws, 1, MAX_FIXED_TRAJECTORIES // rows)
+
+
+def _check_size(model: Model, evaluations: int) -> None:
+    stack, field = model.location_scale, model.field
+    shared = [*field.weights, *(stack.network.weights if stack else ())]
+    each_step = (model.targets + 1) * field.hidden[0]
+    if sum(weight.size for weight in shared) + evaluations * each_step > _MAX_WEIGHTS:
+        raise FollmerError("the graph would take over 1 GB; export fewer steps or a smaller model")
+
+
+def _metadata(
+    model: Model, graph: str, solver: str, table: np.ndarray, fixed: tuple[int, int] | None
+) -> dict[str, Any]:
+    encoder, tables = model.encoder.to_state()
+    return {
+        "format": METADATA_FORMAT,
+        "graph": graph,
+        "kind": model.kind,
+        "features": [column.name for column in model.encoder.numeric],
+        "categories": [column.name for column in model.encoder.categorical],
+        "targets": model.response.names,
+        "solver": solver,
+        "table_columns": TABLE_COLUMNS,
+        "table": table.tolist(),
+        "noisy_steps": int(np.count_nonzero(table[:, NOISE_COLUMN])),
+        "fixed": fixed,
+        "encoder": encoder,
+        "category_tables": {name: values.tolist() for name, values in tables.items() if fixed},
+    }
