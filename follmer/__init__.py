@@ -1,3 +1,31 @@
 """Learn the conditional distribution of a response, then sample it through fused kernels."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from follmer.errors import FollmerError, FollmerWarning
+    from follmer.estimator import FollmerRegressor
+    from follmer.predictor import Predictor, load
+
 __version__ = "0.1.0"
+__all__ = ["FollmerError", "FollmerRegressor", "FollmerWarning", "Predictor", "load"]
+
+# Imported on first use, so that sampling a saved model never pays for scikit-learn.
+_HOMES = {
+    "FollmerError": "errors",
+    "FollmerRegressor": "estimator",
+    "FollmerWarning": "errors",
+    "Predictor": "predictor",
+    "load": "predictor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'follmer' has no attribute {name!r}")
+    return getattr(import_module(f"follmer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,130 @@
+"""The scikit-learn estimator."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.engine.sampling import resolve_seed
+from follmer.errors import FollmerWarning
+from follmer.predictor import Predictor
+from follmer.progress import progress_bar
+from follmer.tables.training import TrainingSet, prepare
+from follmer.train.fit import fit_model
+from follmer.train.settings import Settings
+
+
+class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
+    """Learns the whole distribution of `y` given `X`. Once fitted, it has every method of `Predictor`.
+
+    Parameters
+    ----------
+    hidden : tuple of int
+        The widths of the field's layers.
+    objective : {"angle", "velocity", "score"}
+        "velocity" is the Föllmer paper's loss, and "score" the Deep Bootstrap's.
+    location_scale : bool
+        Learn each row's location and scale first, and the field on the residuals. False gives the papers'
+        plain field.
+    bounds : "auto", None, (lower, upper), or a dict of pairs by target
+        "auto" learns them from `y`. None, alone or in a pair, lifts a bound.
+    discrete : bool
+        Keep whole numbers whole, and keep point masses such as exact zeros.
+    learning_rate : float
+    max_steps : int or None
+        The most training steps for each network. None sets it from the table's size.
+    backend : {"auto", "triton", "cpu", "torch"}
+        Used for fitting, and as the default afterwards.
+    threads : int or None
+        Likewise. None uses every core.
+    categorical : sequence of str or int, or None
+        Columns, by name or position, that hold categories though they look like numbers.
+    random_state : int, numpy generator or None
+        Seeds the fit. `sample` takes its own.
+    verbose : bool
+        Show a progress bar.
+
+    Attributes
+    ----------
+    model_ : the engine's fitted model
+    n_features_in_ : int
+    feature_names_in_ : array of str, if `X` had column names
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden: tuple[int, ...] = Settings.hidden,
+        objective: str = Settings.objective,
+        location_scale: bool = Settings.location_scale,
+        bounds: Any = Settings.bounds,
+        discrete: bool = Settings.discrete,
+        learning_rate: float = Settings.learning_rate,
+        max_steps: int | None = Settings.max_steps,
+        backend: str = Settings.backend,
+        threads: int | None = Settings.threads,
+        categorical: Sequence[str | int] | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.hidden = hidden
+        self.objective = objective
+        self.location_scale = location_scale
+        self.bounds = bounds
+        self.discrete = discrete
+        self.learning_rate = learning_rate
+        self.max_steps = max_steps
+        self.backend = backend
+        self.threads = threads
+        self.categorical = categorical
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`y` is one column or several. Rows that share a value of `groups` are held out together."""
+        settings, seed = self._settings(), resolve_seed(self.random_state)
+        data = self._training_set(X, y, sample_weight, groups)
+        with progress_bar(bool(self.verbose)) as progress:
+            self.model_ = fit_model(data, settings, seed, progress)
+        return self
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._fitted().encoder.names)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        encoder = self._fitted().encoder
+        if not encoder.named:
+            raise AttributeError("feature_names_in_ needs a fit on named columns")
+        return np.array(encoder.names, object)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+    def _settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+
+    def _training_set(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> TrainingSet:
+        data = prepare(X, y, sample_weight, groups, () if self.categorical is None else self.categorical)
+        for notice in data.notices:
+            warnings.warn(notice, FollmerWarning, stacklevel=3)
+        return data
+
+    def _fitted(self) -> Model:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        return self.model_
+
+    def _default_options(self) -> Options:
+        return Options(backend=self.backend, threads=self.threads)

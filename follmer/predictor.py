@@ -1,0 +1,205 @@
+"""A fitted model's methods. Loading one and using it on the CPU imports neither torch nor scikit-learn."""
+
+import os
+from typing import Any, Self, TypedDict, Unpack
+
+import numpy as np
+
+from follmer.engine import sampling
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.sampling import DEFAULTS, resolve_seed
+from follmer.errors import FollmerError
+from follmer.statistics import evaluation, intervals, probabilities, summaries
+from follmer.statistics.outcomes import outcomes, thresholds
+
+Path = str | os.PathLike[str]
+
+
+class Running(TypedDict, total=False):
+    """Keywords that every method takes. `None`, like leaving one out, takes the model's own."""
+
+    solver: str | None
+    steps: int | None
+    closing_step: bool
+    backend: str | None
+    precision: str | None
+    threads: int | None
+
+
+def load(path: Path) -> "Predictor":
+    """Read a model that `save` or `follmer fit` wrote."""
+    return Predictor(load_model(path))
+
+
+class Predictor:
+    """A conditional distribution. `X` is an array, or a pandas, polars or Arrow table.
+
+    Shapes are given for a model fitted on a 1-D `y`. A 2-D `y` adds a last axis of targets, and a bootstrap
+    adds a first axis of replicates.
+    """
+
+    model_: Model
+
+    def __init__(self, model: Model) -> None:
+        self.model_ = model
+
+    def __repr__(self) -> str:
+        model = self.model_
+        return f"<Predictor: {model.kind} of {', '.join(model.response.names)} on {len(model.encoder.names)} columns>"
+
+    def sample(
+        self,
+        X: Any,
+        n_samples: int = 1,
+        random_state: Any = None,
+        *,
+        noise: Any = None,
+        step_noise: Any = None,
+        first_row: int = 0,
+        **running: Unpack[Running],
+    ) -> np.ndarray:
+        """Draws from each row's law: (rows, n_samples).
+
+        `noise` is the starting noise, shaped as the result, and sets `n_samples`. A stochastic solver also
+        takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
+        parts of a table get the draws that the whole would.
+        """
+        model, features, options = self._inputs(X, running)
+        noise, step_noise = _noise(model, "noise", noise, 3), _noise(model, "step_noise", step_noise, 4)
+        given = step_noise if noise is None else noise
+        if given is not None and n_samples == 1:
+            n_samples = given.shape[-2]
+        seed = resolve_seed(random_state)
+        draws = sampling.sample(
+            model, features, n_samples, seed, options, first_row=first_row, noise=noise, step_noise=step_noise
+        )
+        return _shaped(model, draws)
+
+    def predict(self, X: Any, **running: Unpack[Running]) -> np.ndarray:
+        """The conditional mean: (rows,)."""
+        model, features, options = self._inputs(X, running)
+        return _shaped(model, summaries.mean(model, features, options))
+
+    def predict_quantiles(self, X: Any, levels: Any, **running: Unpack[Running]) -> np.ndarray:
+        """(rows, levels), in the order of `levels`, which lie between 0 and 1."""
+        model, features, options = self._inputs(X, running)
+        return _shaped(model, summaries.quantiles(model, features, levels, options))
+
+    def predict_interval(
+        self,
+        X: Any,
+        level: float = 0.9,
+        method: str = "auto",
+        *,
+        n_samples: int = intervals.PAPER_DRAWS,
+        random_state: Any = 0,
+        **running: Unpack[Running],
+    ) -> np.ndarray:
+        """Where a new response falls: (rows, 2).
+
+        `method` is "quantile", "conformal", "student-t" (which takes `n_samples` draws) or "auto": conformal
+        once the model is calibrated, and quantile until then.
+        """
+        model, features, options = self._inputs(X, running)
+        seed = resolve_seed(random_state)
+        ends = intervals.interval(model, features, level, method, options, draws=n_samples, seed=seed)
+        return _shaped(model, ends)
+
+    def cdf(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+        """P(Y ≤ y): (rows,). `y` has a value for each row, or is one number. Several targets get one each."""
+        model, features, options = self._inputs(X, running)
+        return _shaped(
+            model, probabilities.cdf(model, features, thresholds(model, y, len(features)), options)
+        )
+
+    def exceedance(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+        """P(Y > y), as `cdf`."""
+        model, features, options = self._inputs(X, running)
+        y = thresholds(model, y, len(features))
+        return _shaped(model, probabilities.exceedance(model, features, y, options))
+
+    def log_prob(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+        """(rows,), for one target: the log density, or the log mass of a whole number, point mass or bound."""
+        model, features, options = self._inputs(X, running)
+        found = probabilities.log_prob(model, features, thresholds(model, y, len(features)), options)
+        return found if model.kind == "bootstrap" else found[0]
+
+    def calibrate(self, X: Any, y: Any, **running: Unpack[Running]) -> Self:
+        """Make `predict_interval` conformal, from rows that the model was not fitted on."""
+        model, features, options = self._inputs(X, running)
+        self.model_ = intervals.calibrate(model, features, outcomes(model, y, len(features)), options)
+        return self
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        levels: Any = evaluation.LEVELS,
+        n_samples: int = evaluation.DRAWS,
+        random_state: Any = 0,
+        report: Path | None = None,
+        **running: Unpack[Running],
+    ) -> evaluation.Evaluation:
+        """Scores on held-out rows; see the result's `summary()`. `report` names an HTML page to write."""
+        model, features, options = self._inputs(X, running)
+        y, seed = outcomes(model, y, len(features)), resolve_seed(random_state)
+        found = evaluation.evaluate(model, features, y, options, levels=levels, draws=n_samples, seed=seed)
+        if report is not None:
+            from follmer.reports.page import write_report
+
+            write_report(found, model, report)
+        return found
+
+    def save(self, path: Path) -> None:
+        save_model(self._fitted(), path)
+
+    def distill(self, X: Any = None, random_state: Any = None, **settings: Any) -> "Predictor":
+        """A generator that takes one network evaluation a draw, trained at the rows `X` if they are given."""
+        from follmer.train.distill import distill
+
+        model = self._fitted()
+        features = None if X is None else model.encoder.encode(X)
+        return Predictor(distill(model, features, resolve_seed(random_state), **settings))
+
+    def export_onnx(self, path: Path, graph: str = "sampler", **settings: Any) -> None:
+        from follmer.export.write import export_onnx
+
+        export_onnx(self._fitted(), path, graph=graph, **settings)
+
+    def _fitted(self) -> Model:
+        return self.model_
+
+    def _default_options(self) -> Options:
+        return DEFAULTS
+
+    def _inputs(self, X: Any, running: Running) -> tuple[Model, np.ndarray, Options]:
+        model, options = self._fitted(), self._default_options()
+        if running:
+            if unknown := running.keys() - Running.__optional_keys__:
+                raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+            options = Options(**vars(options) | {name: v for name, v in running.items() if v is not None})
+        return model, model.encoder.encode(X), options
+
+
+def _shaped(model: Model, values: np.ndarray) -> np.ndarray:
+    """Drop the engine's first and last axes, of replicates and targets, where the caller has none."""
+    values = values if model.kind == "bootstrap" else values[0]
+    return values[..., 0] if model.response.flat else values
+
+
+def _noise(model: Model, name: str, given: Any, axes: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    try:
+        noise = np.asarray(given, np.float32)
+    except (TypeError, ValueError):
+        raise FollmerError(f"{name} must be an array of numbers") from None
+    if model.targets == 1 and noise.ndim == axes - 1:
+        noise = noise[..., None]
+    if noise.ndim != axes:
+        layout = ", ".join(("steps", "rows", "draws", "targets")[-axes : 3 if model.response.flat else 4])
+        raise FollmerError(f"{name} must have shape ({layout}), not {noise.shape}")
+    return noise

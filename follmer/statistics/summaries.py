@@ -1,0 +1,72 @@
+"""Conditional means and quantiles."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.engine.sampling import DEFAULTS
+from follmer.errors import FollmerError
+from follmer.statistics import normal
+from follmer.statistics.flowmap import FlowMap, over_chunks
+from follmer.statistics.marginals import LAW_DRAWS, LEAST_LEVEL, MEAN_DRAWS, fixed_draws, order_statistics
+from follmer.statistics.quadrature import FIRST_NODES, integrate
+
+
+def checked_levels(levels: Any) -> np.ndarray:
+    """One level or a list of them, as a 1-D array."""
+    try:
+        array = np.atleast_1d(np.asarray(levels, np.float64))
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if array.ndim != 1 or not len(array):
+        raise FollmerError(f"levels must be a list of numbers, such as [0.05, 0.5, 0.95], not {levels!r}")
+    for level in array[~((array > 0) & (array < 1))]:
+        hint = f"; for {level:g}%, give {level / 100:g}" if 1 < level < 100 else ""
+        raise FollmerError(f"a level must lie strictly between 0 and 1, not {level:g}{hint}")
+    return array
+
+
+def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
+    """(replicates, rows, targets)."""
+
+    def work(flow: FlowMap, rows: slice) -> np.ndarray:
+        if model.targets == 1:
+            return integrate(flow)[..., None]
+        draws = fixed_draws(flow, MEAN_DRAWS)
+        return draws.mean(axis=-1).clip(draws.min(axis=-1), draws.max(axis=-1))  # a constant stays exact
+
+    held = FIRST_NODES if model.targets == 1 else MEAN_DRAWS
+    return over_chunks(model, features, options, held, (model.targets,), work)
+
+
+def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options = DEFAULTS) -> np.ndarray:
+    """(replicates, rows, levels, targets), with the levels in the order given."""
+    levels = checked_levels(levels)
+    shape = (len(levels), model.targets)
+    if model.targets > 1:
+        if np.abs(levels - 0.5).max() > 0.5 - LEAST_LEVEL + 1e-12:
+            raise FollmerError(
+                f"with several targets, quantiles come from {LAW_DRAWS:,} draws and reach from {LEAST_LEVEL} to "
+                f"{1 - LEAST_LEVEL}; for more extreme ones, sample more draws or fit that target alone"
+            )
+
+        def from_draws(flow: FlowMap, rows: slice) -> np.ndarray:
+            return order_statistics(fixed_draws(flow, LAW_DRAWS), levels)
+
+        return over_chunks(model, features, options, LAW_DRAWS + len(levels), shape, from_draws)
+
+    scores, order = normal.quantile(levels), np.argsort(levels)
+    middle = int(np.abs(scores[order]).argmin())
+
+    def from_map(flow: FlowMap, rows: slice) -> np.ndarray:
+        values = flow.at(scores)
+        # Outwards from the median, since it is the far tails of a learnt map that can turn back.
+        for keep, outwards in ((np.maximum, order[middle:]), (np.minimum, order[middle::-1])):
+            for inner, outer in pairwise(outwards):
+                keep(values[..., inner], values[..., outer], out=values[..., outer])
+        return values[..., None]
+
+    return over_chunks(model, features, options, len(levels), shape, from_map)
