@@ -102,7 +102,9 @@ def _open(path: str, encoding: str, stack: ExitStack) -> _Source:
     if start.startswith(b"\x93NUMPY"):
         return _npy(path)
     if start.startswith(b"PK\x03\x04"):
-        return _workbook(path)
+        from follmer.tables.workbook import sheet_rows
+
+        return _from_rows(lambda: sheet_rows(path), None)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise FollmerError("it is an old or password-protected workbook. Save it as a plain .xlsx or as CSV.")
     zipped = start.startswith(b"\x1f\x8b")
@@ -140,6 +142,8 @@ def _duckdb_batches(method: str, path: str, size: int, **options: Any) -> Iterat
                 yield batch.columns
     except (duckdb.Error, OSError, pa.ArrowException) as error:
         raise _Refused(str(error)) from None
+    except RuntimeError as error:  # how DuckDB passes on Ctrl-C
+        raise (KeyboardInterrupt() if "interrupted" in str(error) else error) from None
 
 
 class _Refused(ValueError):
@@ -156,9 +160,16 @@ def _parquet(path: str) -> _Source:
     def columns(size: int) -> Iterator[list[pa.Array]]:
         empty = [[pa.nulls(0, kind) for kind in schema.types]]
         for batch in _duckdb_batches("read_parquet", path, size) if rows else empty:
-            yield [batch[at] for at in wanted]
+            yield [_as_saved(batch[at], schema.field(at).type) for at in wanted]
 
     return [schema.names[at] for at in wanted], rows, columns, {}
+
+
+def _as_saved(column: pa.Array, saved: pa.DataType) -> pa.Array:
+    """DuckDB forgets a duration's unit, a time's zone, and that a column is categorical."""
+    if pa.types.is_dictionary(saved):
+        return column.dictionary_encode()
+    return column.cast(saved) if pa.types.is_duration(saved) or pa.types.is_timestamp(saved) else column
 
 
 def _npy(path: str) -> _Source:
@@ -175,36 +186,6 @@ def _npy(path: str) -> _Source:
 
     whole = as_frame(mapped())
     return list(whole.names), whole.rows, columns, {} if whole.named else {POSITIONAL: b""}
-
-
-def _workbook(path: str) -> _Source:
-    return _from_rows(lambda: _sheet_rows(path), None)
-
-
-def _sheet_rows(path: str) -> Iterator[Row]:
-    """The first visible sheet that holds anything."""
-    import warnings
-
-    import openpyxl
-
-    try:
-        with open(path, "rb") as file:
-            with warnings.catch_warnings(action="ignore"):  # about styles and other parts that we do not read
-                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            for sheet in (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table
-                width = 0
-                for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-                    cells = [
-                        "" if value is None else str(value).removesuffix(" 00:00:00") for value in values
-                    ]
-                    row = Row(line, line, cells + [""] * (width - len(cells)))
-                    width = max(width, row.extent)
-                    yield row
-                if width:
-                    return
-    except Exception as error:  # a damaged workbook surfaces as zip, XML, key and type errors alike
-        raise FollmerError(f"it is not a readable .xlsx workbook ({error}).") from None
 
 
 def _delimited(path: str, zipped: bool) -> _Source:
@@ -242,6 +223,7 @@ def _from_rows(
 ) -> _Source:
     """`quickly` reads for as long as the file is tidy. `rows` then takes over, or says what is wrong."""
     header, head = text_rows.read_head(rows())
+    margin = min(row.margin for row in (header, *head))
     short = len(head) < text_rows.HEAD_ROWS // 2  # read sooner than DuckDB is imported
 
     def columns(size: int) -> Iterator[list[pa.Array]]:
@@ -258,19 +240,19 @@ def _from_rows(
                     ):
                         break
                     done += len(batch[0])
-                    yield batch
+                    yield batch[margin:]
                 if done:
                     return
         remaining = islice(text_rows.body(rows(), header), done, None)
         while cells := list(islice(remaining, min(size, 1 + _BATCH_CELLS // 10 // header.extent))):
             yield [
                 from_strings([cell or None for cell in column]).cast(pa.string())
-                for column in zip(*cells, strict=True)
+                for column in islice(zip(*cells, strict=True), margin, None)
             ]
 
     metadata = {DECIMAL_COMMA: b""} if text_rows.has_decimal_commas(head) else {}
     count = sum(1 for _ in text_rows.body(rows(), header)) if short else None
-    return text_rows.column_names(header), count, columns, metadata
+    return text_rows.column_names(header)[margin:], count, columns, metadata
 
 
 def _without_blank_rows(columns: list[pa.Array]) -> list[pa.Array]:

@@ -34,6 +34,11 @@ class Row:
             extent -= 1
         return extent
 
+    @property
+    def margin(self) -> int:
+        """How many empty cells it starts with."""
+        return next((at for at, cell in enumerate(self.cells) if cell.strip()), 0)
+
 
 def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
     # Spaces outside a cell's quotes go, as the csv module would misread them. All other spaces stay.

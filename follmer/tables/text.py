@@ -15,7 +15,8 @@ from follmer.tables.cells import Kind
 from follmer.tables.frames import Column
 from follmer.tables.notices import named_rows, quoted
 
-_GAPS = from_strings(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-"])
+# Not "-", which is as often a zero, or part of a row of units.
+_GAPS = from_strings(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?"])
 _NULL = pa.nulls(1, pa.large_string())[0]
 _TRUTH = {"yes": 1, "no": 0, "true": 1, "false": 0, "y": 1, "n": 0, "t": 1, "f": 0, "1": 1, "0": 0}
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"

@@ -49,7 +49,7 @@ def prepare(
     if not frame.rows:
         raise FollmerError("The table has no rows to learn from.")
     targets = _targets(responses)
-    _check_no_total(targets)
+    _check_no_total(frame, targets)
     used = ~np.isnan(targets).any(axis=1)
     without_target = int(np.count_nonzero(~used))
     if not used.any():
@@ -189,14 +189,16 @@ def _feature_numbers(column: Column, kind: cells.Kind) -> np.ndarray:
         raise FollmerError(f"{error} If the column holds categories, declare it categorical.") from None
 
 
-def _check_no_total(targets: np.ndarray) -> None:
+def _check_no_total(frame: Frame, targets: np.ndarray) -> None:
     """A spreadsheet's last row often adds up the others, and would pass for a wild response."""
     last, others = targets[-1], np.nan_to_num(targets[:-1])
-    if len(others) and np.any(
-        (np.count_nonzero(others, axis=0) >= 10)
-        & (np.abs(last) > 2 * np.abs(others).max(axis=0))
-        & np.isclose(last, others.sum(axis=0), rtol=1e-5, atol=0)
-    ):
+    adds_up = np.isclose(last, others.sum(axis=0), rtol=1e-5, atol=0) & (np.count_nonzero(others, axis=0) > 1)
+    if not adds_up.any():
+        return
+    # A sum can match by chance, so it must also be labelled, or dwarf a good many rows.
+    labelled = frame.names and "total" in str(frame.column(0).values[-1]).lower()
+    dwarfs = (np.count_nonzero(others, axis=0) >= 10) & (np.abs(last) > 2 * np.abs(others).max(axis=0))
+    if labelled or (adds_up & dwarfs).any():
         raise FollmerError(f"The last row, {len(targets):,}, is the total of the rows above it. Remove it.")
 
 

@@ -70,6 +70,7 @@ FORMS = {
     "separator ends each data line": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
     "spaces around quotes": "".join(f'"{line}"\n'.replace(",", '" , "') for line in CLEAN.split()),
+    "empty first column": "".join(f",{line}\n" for line in CLEAN.split()),
     "aligned quotes": "".join(f'"{line}"\n'.replace(",", '",   "') for line in CLEAN.split()),
     "upper-case names": f"{HEADER.upper()}\n{BODY}",
     "3.0 for 3": f"{HEADER}\n" + BODY.replace("\n", ".0\n"),
@@ -105,14 +106,25 @@ def test_parquet(tmp_path):
     assert read_table(tmp_path / "empty.parquet").to_pydict() == {"a": []}
 
 
+def test_parquet_keeps_units_zones_and_categories(tmp_path):
+    columns = {
+        "wait": pa.array([1500, None], pa.duration("ms")),
+        "when": pa.array([0, 10**9], pa.timestamp("ms", "Asia/Tokyo")),
+        "grade": pa.array(["1", "2"]).dictionary_encode(),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    assert read_table(tmp_path / "t.parquet") == pa.table(columns)
+
+
 def test_workbook(tmp_path):
     workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes on the survey"])
     sheet = workbook.create_sheet()
     for row in [["Survey"], [], NAMES, *ROWS[:9], [], *ROWS[9:]]:
-        sheet.append(row)
+        sheet.append([None, *row])
     workbook.save(tmp_path / "t.xlsx")
     assert_is_the_clean_table(read_table(tmp_path / "t.xlsx"))
-    sheet["B5"] = "#DIV/0!"
+    sheet["C5"] = "#DIV/0!"
     workbook.save(tmp_path / "t.xlsx")
     with pytest.raises(FollmerError, match="'mass', row 2: '#DIV/0!'"):
         prepare(*split_columns(read_table(tmp_path / "t.xlsx"), ["y"]))
@@ -183,6 +195,7 @@ def test_refusals_name_the_cause(saved, content, message):
     ("text", "message"),
     [
         ("a,y\nkg,m\n1,2\n3,4\n", "'y', row 1: 'm'"),
+        ("a,y\n-,-\n1,2\n3,4\n", "'y', row 1: '-' .* units"),
         ("in,out\na,y\n1,2\n3,4\n", "no column 'y'"),
         ("a,a,y\n1,2,3\n", "'a' appears 2 times"),
     ],

@@ -142,6 +142,7 @@ def test_numeric_targets_keep_gaps():
         ({"X": np.zeros((3, MAX_COLUMNS + 1))}, "limit"),
         ({"X": np.zeros((0, 3)), "y": []}, "no rows"),
         ({"X": np.eye(13), "y": [*range(12), 66]}, "last row, 13, is the total"),
+        ({"X": {"shop": ["a", "b", "Total"]}}, "last row, 3, is the total"),
     ],
 )
 def test_refusals(arguments, message):
