@@ -1,0 +1,167 @@
+"""`follmer bench`."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from follmer.cli import terminal
+from follmer.cli.demo import fit_diabetes
+from follmer.cli.options import AsJson, Quiet, Running, Seed, limit_torch_threads
+from follmer.engine.backends import Options, has_gpu_driver, make_sampler, table_for, torch_device
+from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.model import Model
+from follmer.engine.modelfile import load_model
+from follmer.engine.sampling import condition, resolve_seed
+from follmer.errors import FollmerError
+from follmer.kernels.contract import Batch, Flow, Sampler, Transform
+from follmer.kernels.noise import Stream, normals, stream_keys
+from follmer.tables.notices import counted
+
+# The mean distance from the plain loop's draws, in conditional standard deviations.
+_FLOAT32_LIMIT, _REDUCED_LIMIT = 1e-3, 0.02
+_CHECKED_ROWS, _CHECKED_DRAWS = 32, 64
+_SECONDS = 0.5  # for each path
+
+
+def bench(
+    running: Running,
+    path: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="A model file. Default: the demo's.")
+    ] = None,
+    rows: Annotated[
+        int | None, Option(metavar="N", help="Rows of random features. Default: 1,024, or 16,384 on a GPU.")
+    ] = None,
+    draws: Annotated[int, Option("--draws", "-n", metavar="N", help="Draws for each row.")] = 256,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    quiet: Quiet = False,
+) -> None:
+    """Time the back ends that can run here against a plain torch loop, after checking that they agree."""
+    options, seed = running.options(), resolve_seed(seed)
+    whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    model = fit_diabetes(seed, options.threads, quiet)[0] if path is None else load_model(path)
+    flow = Flow(model.field, table_for(model, options), model.response.transform)
+    limit_torch_threads("torch", options.threads)
+    if rows is None:
+        rows = max(1, (1024 if torch_device() == "cpu" else 16_384) // model.replicates)
+    trajectories = model.replicates * whole_number("--rows", rows, 1, 2**31) * draws
+    require_memory(
+        trajectories * (model.field.inputs + max(model.field.hidden))
+    )  # the plain loop's activations
+    features = np.random.default_rng(seed).standard_normal((rows, model.encoder.width), np.float32)
+    keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
+    batch = replace(condition(model, features, options.threads), draws=draws, keys=keys)
+
+    out = np.empty((model.replicates, rows, draws, model.targets))
+    runs = {f"plain torch loop, {torch_device()} float32": (partial(_plain_loop, flow, batch), 0.0)}
+    for chosen, reduced in _candidates(model, options):
+        sampler = make_sampler(flow, chosen, reduced)
+        if sampler.path not in runs:
+            runs[sampler.path] = (
+                partial(sampler.draw, batch, out),
+                _checked_error(flow, batch, chosen, reduced),
+            )
+    rates = {}
+    with terminal.progress_bars(quiet) as progress:
+        for name, (run, _) in runs.items():
+            progress("timing", len(rates) / len(runs))
+            rates[name] = trajectories / _best_seconds(run)
+
+    results = [
+        {
+            "path": name,
+            "draws_per_second": rate,
+            "row_steps_per_second": rate * len(flow.table),
+            "speed_up": rate / next(iter(rates.values())),
+            "error": runs[name][1],
+        }
+        for name, rate in rates.items()
+    ]
+    job = {"rows": rows, "draws": draws, "replicates": model.replicates, "evaluations": len(flow.table)}
+    if as_json:
+        terminal.print_json(job | {"hidden": model.field.hidden, "results": results})
+        return
+    print(
+        f"{trajectories:,} draws for {counted(rows, 'row')}, {counted(len(flow.table), 'evaluation')} a draw of "
+        f"a field with hidden layers of {', '.join(map(str, model.field.hidden))}.\n"
+    )
+    terminal.print_table(
+        [("path", "draws/s", "row-steps/s", "speed-up", "error"), *map(_line, results)], numeric=True
+    )
+    print("\nThe error is the mean distance from the plain loop's draws, in standard deviations.")
+
+
+def _line(result: dict[str, Any]) -> tuple[str, ...]:
+    rates = (terminal.per_second(result[name]) for name in ("draws_per_second", "row_steps_per_second"))
+    return result["path"], *rates, f"{result['speed_up']:.1f}x", f"{result['error']:.1e}"
+
+
+def _candidates(model: Model, options: Options) -> list[tuple[Options, bool]]:
+    """Each back end in float32, then in the reduced precision that the model allows."""
+    backends = [options.backend]
+    if options.backend == "auto":
+        backends = ["cpu", *["auto"] * has_gpu_driver()]  # auto says why, if it cannot use the GPU
+    reduced = options.precision == "auto" and model.solver.reduced_precision
+    return [
+        (replace(options, backend=name), low) for name in backends for low in (False, True)[: 1 + reduced]
+    ]
+
+
+def _plain_loop(flow: Flow, batch: Batch, keyed_noise: bool = False) -> np.ndarray:
+    """The loop that one would write first: all draws at once, a forward pass a step, and torch's noise."""
+    import torch
+
+    from follmer.kernels.reference import forward, integrate, to_response
+
+    tensor = partial(torch.tensor, device=torch_device())
+    weights, biases = list(map(tensor, flow.field.weights)), list(map(tensor, flow.field.biases))
+    shape = (len(batch.keys), batch.rows, batch.draws)
+    conditions, location, scale = (
+        tensor(part[:, :, None]) for part in (batch.conditions, batch.location, batch.scale)
+    )
+
+    def field(z: torch.Tensor, t: float, sigma: float) -> torch.Tensor:
+        inputs = torch.cat([part.expand(*shape, -1) for part in (z, tensor([t, sigma]), conditions)], dim=-1)
+        return forward(weights, biases, inputs.flatten(1, 2)).view_as(z)
+
+    def noise(stage: int) -> torch.Tensor:
+        if not keyed_noise:
+            return torch.randn(*shape, flow.targets, device=conditions.device)
+        slots = range(stage * flow.targets, (stage + 1) * flow.targets)
+        return tensor(normals(batch.keys, range(batch.rows), range(batch.draws), slots))
+
+    z = integrate(field, flow.table, noise(0), lambda step: noise(step + 1))
+    return to_response(z, location, scale, flow.transform).cpu().numpy()
+
+
+def _checked_error(flow: Flow, batch: Batch, options: Options, reduced: bool) -> float:
+    """Before the output transform, whose rounding would turn the least difference into a whole step."""
+    flow = replace(flow, transform=Transform.identity(flow.targets))
+    conditions = np.ascontiguousarray(batch.conditions[:, :_CHECKED_ROWS])
+    unit = np.ones((1, conditions.shape[1], flow.targets))
+    batch = Batch(conditions, 0 * unit, unit, _CHECKED_DRAWS, batch.keys)
+    expected = _plain_loop(flow, batch, keyed_noise=True)
+    sampler: Sampler = make_sampler(flow, options, reduced)
+    sampler.draw(batch, drawn := np.full_like(expected, np.nan, order="C"))
+    error = float(np.abs(drawn - expected).mean() / expected.std(axis=2).mean())
+    if not error < (_FLOAT32_LIMIT if sampler.path.endswith("float32") else _REDUCED_LIMIT):
+        raise FollmerError(
+            f"{sampler.path} disagrees with the plain torch loop by {error:.2g} standard deviations, "
+            "so nothing was timed"
+        )
+    return error
+
+
+def _best_seconds(run: Callable[[], object]) -> float:
+    best, runs, deadline = math.inf, 0, time.perf_counter() + _SECONDS
+    while runs < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        best, runs = min(best, time.perf_counter() - start), runs + 1
+    return best

@@ -1,0 +1,33 @@
+"""`follmer fit`."""
+
+import time
+
+from follmer.cli import terminal
+from follmer.cli.info import describe_solver, describe_targets
+from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, TrainPath, check_file_output
+from follmer.cli.training import Training
+from follmer.engine.modelfile import save_model
+from follmer.engine.sampling import resolve_seed
+from follmer.train.fit import fit_model
+
+
+def fit(
+    train: TrainPath,
+    output: FileOutput,
+    training: Training,
+    encoding: Encoding = "utf-8",
+    seed: Seed = None,
+    quiet: Quiet = False,
+) -> None:
+    """Learn the distribution of the targets given every other column, and save the model."""
+    check_file_output(output, train)
+    settings, seed = training.settings(), resolve_seed(seed)
+    data = training.read(train, encoding, quiet)
+    start = time.perf_counter()
+    with terminal.progress_bars(quiet) as progress:
+        model = fit_model(data, settings, seed, progress)
+    save_model(model, output)
+    for name, description in describe_targets(model):
+        terminal.say(f"Target {name}: {description}.", quiet)
+    terminal.say(f"Solver: {describe_solver(model.solver)}.", quiet)
+    terminal.say(f"Wrote {output} in {time.perf_counter() - start:.1f} s (seed {seed}).", quiet)

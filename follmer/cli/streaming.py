@@ -1,0 +1,99 @@
+"""Conditions in and results out, a piece at a time, so that memory does not grow with the table."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from follmer.cli import terminal
+from follmer.engine.model import Model
+from follmer.engine.sampling import rows_per_chunk
+from follmer.tables.frames import find_columns
+from follmer.tables.notices import Notices
+from follmer.tables.reader import open_table
+
+_BATCH_ROWS = 65_536
+_PROBE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Piece:
+    first_row: int
+    features: np.ndarray  # (rows, width)
+    kept: pa.Table | None
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def cut(self, start: int, stop: int) -> "Piece":
+        kept = None if self.kept is None else self.kept[start:stop]
+        return Piece(self.first_row + start, self.features[start:stop], kept)
+
+
+@contextmanager
+def read_conditions(
+    model: Model, path: str, encoding: str, keep: Sequence[str] | None, rows_per_piece: int
+) -> Iterator[tuple[Iterator[Piece], Callable[[float], float | None]]]:
+    """The encoded rows, in one piece or more, and a function from rows done to their share of the table.
+
+    What was odd about the rows is told at the end, once.
+    """
+    notices = Notices()
+    with open_table(path, encoding) as table:
+        kept = list(dict.fromkeys(find_columns(table.names, keep or ())))
+        total = table.rows or _estimated_rows(path)
+
+        def pieces() -> Iterator[Piece]:
+            done = 0
+            for batch in table.batches(min(_BATCH_ROWS, rows_per_chunk(model, 1))):
+                features = model.encoder.encode(batch, notices, done)
+                whole = Piece(done, features, batch.select(kept) if kept else None)
+                for start in range(0, max(len(whole), 1), rows_per_piece):
+                    yield whole.cut(start, start + rows_per_piece)
+                done += len(whole)
+
+        with closing(pieces()) as stream:  # type: ignore[type-var]
+            yield stream, lambda rows: min(rows / total, 1.0) if total else None
+    for message in notices.messages():
+        terminal.warn(message)
+
+
+def _estimated_rows(path: str) -> float | None:
+    """From the length of the first lines. It only scales a progress bar."""
+    if not (os.path.isfile(path) and path.lower().endswith((".csv", ".tsv", ".txt"))):
+        return None
+    with open(path, "rb") as file:
+        return file.read(_PROBE_BYTES).count(b"\n") * os.path.getsize(path) / file.tell()
+
+
+def hides_progress(output: str, quiet: bool) -> bool:
+    """A bar would overwrite results that go to the same screen."""
+    return quiet or (output == "-" and sys.stdout.isatty())
+
+
+@contextmanager
+def writing_behind(output: str) -> Iterator[Callable[..., None]]:
+    """Run each write on another thread, while the next piece is computed.
+
+    Standard output is written directly: a pipe can block for ever, and only the main thread hears Ctrl-C.
+    """
+    if output == "-" or os.environ.get("NO_OVERLAP"):
+        yield lambda write, *arguments: write(*arguments)
+        return
+    pending: list[Future[Any]] = []
+
+    def submit(write: Callable[..., Any], *arguments: Any) -> None:
+        if pending:
+            pending.pop().result()
+        pending.append(thread.submit(write, *arguments))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield submit
+        if pending:
+            pending.pop().result()

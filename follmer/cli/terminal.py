@@ -1,0 +1,103 @@
+"""All that commands show. Results go to standard output, and everything else to standard error.
+
+Text is printed as it is, never as markup, and characters that would steer a terminal are escaped.
+"""
+
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from follmer.errors import FollmerWarning
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str, quiet: bool = False) -> None:
+    if not quiet:
+        with suppress(OSError):  # the job goes on if nobody is listening
+            print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def error(text: str) -> None:
+    say(f"error: {text}")
+
+
+def aligned(rows: Sequence[Sequence[object]], numeric: bool = False) -> list[str]:
+    """A table's lines. With `numeric`, columns after the first are set to the right."""
+    from rich.cells import cell_len
+
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(at: int, cell: str) -> str:
+        gap = " " * (widths[at] - cell_len(cell))
+        return gap + cell if numeric and at else cell + gap
+
+    return ["  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells]
+
+
+def print_table(rows: Sequence[Sequence[object]], numeric: bool = False) -> None:
+    print(*aligned(rows, numeric), sep="\n")
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON, with null for numbers that are not finite."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
+
+
+def per_second(rate: float) -> str:
+    size, word = next(step for step in ((1e9, " billion"), (1e6, " million"), (0, "")) if rate >= step[0])
+    return f"{rate / size:.3g}{word}" if size else f"{rate:,.0f}"
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning once, without the line of source that raised it."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *place: Any, **more: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            warn(str(message))
+
+    with warnings.catch_warnings(action="always", category=FollmerWarning):
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def progress_bars(quiet: bool) -> Iterator[Callable[[str, float | None], None]]:
+    """A bar for each stage, on a terminal only. Call it with the stage and the share done, if that is known."""
+    if quiet or not sys.stderr.isatty():
+        yield lambda stage, done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def advance(stage: str, done: float | None) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(printable(stage), total=None if done is None else 1)
+        bars.update(tasks[stage], completed=done)
+
+    with bars:
+        yield advance

@@ -1,0 +1,123 @@
+"""The options of any command that fits a table, and reading that table."""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import pyarrow as pa
+from typer import Option
+
+from follmer.cli import terminal
+from follmer.cli.options import Backend, Threads, comma_separated, limit_torch_threads
+from follmer.engine.path import OBJECTIVES
+from follmer.errors import FollmerError
+from follmer.tables.frames import find_columns
+from follmer.tables.notices import counted
+from follmer.tables.reader import open_table
+from follmer.tables.training import TrainingSet, prepare, split_columns
+from follmer.train.settings import Limits, Settings
+
+_DEFAULT = Settings()
+
+
+def _column(text: str) -> Any:
+    return Option(metavar="COL", help=text, rich_help_panel="Columns")
+
+
+def _setting(text: str, metavar: str | None = None) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="The model")
+
+
+@dataclass(frozen=True)
+class Training:
+    target: Annotated[list[str], _column("The response. Repeat it to draw several jointly.")]
+    drop: Annotated[list[str] | None, _column("Leave a column out. Repeatable.")] = None
+    categorical: Annotated[
+        list[str] | None, _column("Read a column as categories, though it looks like numbers. Repeatable.")
+    ] = None
+    weight: Annotated[str | None, _column("The rows' weights.")] = None
+    group: Annotated[str | None, _column("Rows that share its value stay in one fold.")] = None
+    bounds: Annotated[
+        list[str] | None,
+        _setting(
+            "Limits for the targets: 0,1 or 0, or none. Put COL= first for one target. Default: learnt.",
+            "LOW,HIGH",
+        ),
+    ] = None
+    discrete: Annotated[bool, _setting("Keep whole numbers whole, and keep point masses.")] = (
+        _DEFAULT.discrete
+    )
+    location_scale: Annotated[bool, _setting("Without it, the model is the papers' plain field.")] = (
+        _DEFAULT.location_scale
+    )
+    hidden: Annotated[str, _setting("The field's layers.", "WIDTHS")] = ",".join(map(str, _DEFAULT.hidden))
+    objective: Annotated[str, _setting(f"One of {', '.join(OBJECTIVES)}.", "NAME")] = _DEFAULT.objective
+    learning_rate: Annotated[float, _setting("Adam's starting rate.", "RATE")] = _DEFAULT.learning_rate
+    max_steps: Annotated[
+        int | None, _setting("Training steps for each network. Default: set by the table's size.", "N")
+    ] = _DEFAULT.max_steps
+    backend: Backend = _DEFAULT.backend
+    threads: Threads = _DEFAULT.threads
+
+    def settings(self) -> Settings:
+        settings = Settings(
+            hidden=tuple(comma_separated("--hidden", [self.hidden], int)),
+            objective=self.objective,
+            location_scale=self.location_scale,
+            bounds=self._bounds_by_target(),
+            discrete=self.discrete,
+            learning_rate=self.learning_rate,
+            max_steps=self.max_steps,
+            backend=self.backend,
+            threads=self.threads,
+        )
+        limit_torch_threads(self.backend, self.threads)
+        return settings
+
+    def read(self, path: str, encoding: str, quiet: bool) -> TrainingSet:
+        """The prepared table, after showing how each column was read."""
+        roles = {"weight": self.weight, "group": self.group}
+        others = [(name, role) for role, name in roles.items() if name is not None]
+        others += [(name, "dropped") for name in self.drop or ()]
+        with open_table(path, encoding) as stream:
+            # A misspelt name should not have to wait for a long read.
+            find_columns(stream.names, [*self.target, *dict(others), *(self.categorical or ())])
+            table = pa.concat_tables(stream.batches(sys.maxsize))
+        columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
+        data = prepare(*columns, categorical=self.categorical or ())
+        described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
+        terminal.say(f"Using {len(data.targets):,} of {counted(len(table), 'row')}.", quiet)
+        for line in terminal.aligned(described):
+            terminal.say(f"  {line}", quiet)
+        for notice in data.notices:
+            terminal.warn(notice)
+        # In Python, the model of one target then answers as one fitted on a 1-D y does.
+        return replace(data, flat=len(self.target) == 1)
+
+    def _bounds_by_target(self) -> dict[int, Limits]:
+        """Bounds for one target override those for all. A target that is left out has its bounds learnt."""
+        general: dict[int, Limits] = {}
+        named: dict[int, Limits] = {}
+        for text in self.bounds or ():
+            name, equals, pair = text.rpartition("=")
+            if not equals:
+                general = dict.fromkeys(range(len(self.target)), _limits(pair))
+                continue
+            try:
+                [place] = find_columns(self.target, [name])
+            except FollmerError:
+                raise FollmerError(f"--bounds names {name!r}, which is not a --target") from None
+            named[place] = _limits(pair)
+        return general | named
+
+
+def _limits(pair: str) -> Limits:
+    if pair.strip().lower() == "none":
+        return None, None
+    try:
+        lower, upper = (float(end) if end.strip() else None for end in pair.split(","))
+    except ValueError:
+        raise FollmerError(
+            f"--bounds takes LOW,HIGH, of which either may be empty, or none; not {pair!r}"
+        ) from None
+    return lower, upper
