@@ -1,7 +1,7 @@
 """Speed and memory of reading, encoding and writing tables.
 
-python bench/tables.py speed [ROWS]     CSV → encode → Parquet beside DuckDB's own copy; arrays
-python bench/tables.py memory [ROWS]    peak memory of streaming a CSV in and 100 draws a row out
+python -m bench.tables speed [ROWS]     CSV → encode → Parquet beside DuckDB's own copy; arrays
+python -m bench.tables memory [ROWS]    peak memory of streaming a CSV in and 100 draws a row out
 """
 
 import subprocess
@@ -14,6 +14,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
+from bench.machine import save_result
 from follmer.tables.encoder import Encoder, Notices
 from follmer.tables.reader import open_table
 from follmer.tables.training import prepare
@@ -42,7 +43,7 @@ def best_seconds(job: Callable[[], object], number: int = 1) -> float:
     return min(timeit.repeat(job, number=number, repeat=3)) / number
 
 
-def speed(folder: Path, rows: int) -> None:
+def speed(folder: Path, rows: int) -> dict[str, float]:
     source, ours, theirs = folder / "in.csv", folder / "ours.parquet", folder / "theirs.parquet"
     write_conditions(source, rows)
     encoder = fitted_encoder(source)
@@ -56,21 +57,23 @@ def speed(folder: Path, rows: int) -> None:
     through_follmer()
     ids = duckdb.read_parquet(str(ours)).select("id::BIGINT AS id").fetchnumpy()["id"]
     assert np.array_equal(ids, np.arange(rows))
-    follmer = best_seconds(through_follmer)
-    library = best_seconds(lambda: duckdb.read_csv(str(source)).write_parquet(str(theirs)))
-    print(f"CSV → encode → Parquet {follmer:.2f} s, DuckDB's copy {library:.2f} s: {follmer / library:.2f}×")
-
     X = np.random.default_rng(0).normal(size=(rows, 20))
-    encoder = prepare(X, X[:, 0]).encoder
-    print(f"prepare, 20 columns {best_seconds(lambda: prepare(X, X[:, 0])):.2f} s")
-    print(f"encode, all rows {best_seconds(lambda: encoder.encode(X)):.3f} s")
-    print(f"one numpy pass over them {best_seconds(lambda: X - 1):.3f} s")
-    print(f"encode, one row {1e6 * best_seconds(lambda: encoder.encode(X[:1]), 2_000):.0f} µs")
+    array_encoder = prepare(X, X[:, 0]).encoder
+    return {
+        "csv_encode_parquet_s": best_seconds(through_follmer),
+        "duckdb_copy_s": best_seconds(lambda: duckdb.read_csv(str(source)).write_parquet(str(theirs))),
+        "array_prepare_s": best_seconds(lambda: prepare(X, X[:, 0])),
+        "array_encode_s": best_seconds(lambda: array_encoder.encode(X)),
+        "array_numpy_pass_s": best_seconds(lambda: X - 1),
+        "array_encode_one_row_s": best_seconds(lambda: array_encoder.encode(X[:1]), 2_000),
+    }
 
 
-def memory(folder: Path, rows: int) -> None:
+def memory(folder: Path, rows: int) -> dict[str, float]:
     write_conditions(folder / "in.csv", rows)
-    subprocess.run([sys.executable, __file__, "stream", folder], check=True)
+    return {
+        "peak_mib": float(subprocess.check_output([sys.executable, "-m", "bench.tables", "stream", folder]))
+    }
 
 
 def stream(folder: Path) -> None:
@@ -82,7 +85,7 @@ def stream(folder: Path) -> None:
             output.write_draws(draws[: len(batch)], ["y"], batch.select([0]))
     # Not getrusage, whose peak includes the parent's at the fork.
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    print(f"peak memory {int(peak) / 1024:.0f} MiB")
+    print(int(peak) // 1024)
 
 
 if __name__ == "__main__":
@@ -91,6 +94,8 @@ if __name__ == "__main__":
     elif sys.argv[1:2] in (["speed"], ["memory"]):
         with tempfile.TemporaryDirectory() as scratch:
             job = speed if sys.argv[1] == "speed" else memory
-            job(Path(scratch), int(float(sys.argv[2])) if sys.argv[2:] else 1_000_000)
+            rows = int(float(sys.argv[2])) if sys.argv[2:] else 1_000_000
+            figures = job(Path(scratch), rows)
+        print(figures, save_result(f"tables_{sys.argv[1]}_{rows}", figures))
     else:
         sys.exit(__doc__)
