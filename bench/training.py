@@ -1,0 +1,163 @@
+"""The fused CPU trainer against single torch fits and stacked torch: `python -m bench.training`.
+
+Each step of each does the same work: gather a batch, jitter it, draw its noise, forward, loss, backward,
+AdamW and the running average of the weights.
+"""
+
+import itertools
+import math
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from bench.peers import linear
+from bench.problems import simulate
+from bench.report import Record, Row, judged, markdown, publish
+from bench.workload import FEATURES
+from follmer.kernels.contract import Network
+from follmer.kernels.cpu.trainer import CpuTrainer
+from follmer.kernels.lesson import BETA_1, BETA_2, EPSILON, Lesson, Loss, Member
+from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.reference import forward
+from follmer.kernels.reference_trainer import ReferenceTrainer, gaussian_crps
+from follmer.train.loop import fresh_network
+
+NETWORKS = {"field": (Loss.FIELD, (64, 64)), "location-scale": (Loss.CRPS, (64, 64, 64))}
+# Batch, members and threads.
+SHAPES = [*itertools.product((128, 256), (8, 32), (1,)), (256, 32, 2)]
+ROWS, HELD_ROWS, STEPS, ROUNDS = 5000, 256, 40, 3
+RATE, BLEND = 3e-3, 0.1
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+Fit = Callable[[Lesson, list[Member], Network, int], Network]  # the last argument is the threads
+
+
+def fused(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+    """Unlike its peers it also pays for the held-out loss, which it cannot skip."""
+    trainer, everyone = CpuTrainer(lesson, members, start, threads), np.arange(len(members))
+    trainer.advance(everyone, range(STEPS), np.full(len(members), RATE), BLEND)
+    trainer.keep(everyone)
+    return trainer.kept()
+
+
+def single_fits(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+    torch.set_num_threads(threads)
+    fits = []
+    for number, member in enumerate(members):
+        layers = [linear(w[number], b[number]) for w, b in zip(start.weights, start.biases, strict=True)]
+        network = nn.Sequential(*[part for layer in layers for part in (layer, _activation(lesson))][:-1])
+        averaged = _torch_steps(lesson, network, list(network.parameters()), member.train_rows, ())
+        fits.append(Network(tuple(w.T[None] for w in averaged[::2]), tuple(b[None] for b in averaged[1::2])))
+    return Network.join(fits)
+
+
+def stacked(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+    torch.set_num_threads(threads)
+    weights, biases = (
+        [nn.Parameter(torch.tensor(p)) for p in parts] for parts in (start.weights, start.biases)
+    )
+    activation = _activation(lesson)
+    averaged = _torch_steps(
+        lesson,
+        lambda x: forward(weights, biases, x, activation),
+        weights + biases,
+        members[0].train_rows,
+        (len(members),),
+    )
+    return Network(tuple(averaged[: len(weights)]), tuple(averaged[len(weights) :]))
+
+
+def _activation(lesson: Lesson) -> nn.Module:
+    return nn.SiLU() if lesson.loss == Loss.CRPS else nn.ReLU(inplace=True)
+
+
+def _torch_steps(
+    lesson: Lesson,
+    network: Forward,
+    parameters: Sequence[torch.Tensor],
+    pool: np.ndarray,
+    stack: tuple[int, ...],
+) -> list[np.ndarray]:
+    """Train on the rows in `pool`, with a batch for each member of `stack`. Returns the averages."""
+    columns = (lesson.inputs[0], lesson.targets[0], lesson.widths[0], lesson.weights[:, None])
+    table, sizes = torch.from_numpy(np.hstack(columns)[pool]), [part.shape[1] for part in columns]
+    optimiser = torch.optim.AdamW(parameters, RATE, (BETA_1, BETA_2), EPSILON, lesson.decay, fused=True)
+    averaged = [part.detach().clone() for part in parameters]
+    for _ in range(STEPS):
+        rows = torch.randint(len(table), (*stack, lesson.batch))
+        x, target, width, weight = nn.functional.embedding(rows, table).split(sizes, dim=-1)
+        y = torch.addcmul(target, width, torch.empty_like(target).uniform_(-0.5, 0.5))
+        if lesson.loss == Loss.CRPS:
+            losses = gaussian_crps(y, *network(x).chunk(2, dim=-1))
+        else:
+            angle, w = torch.empty_like(y).uniform_(0, math.pi / 2), torch.randn_like(y)
+            t, sigma = angle.sin(), angle.cos()
+            u = network(torch.cat([t * y + sigma * w, t, sigma, x], dim=-1))
+            losses = (u - (sigma * y - t * w)).square()
+        optimiser.zero_grad()
+        ((weight * losses).sum() / lesson.batch).backward()
+        optimiser.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(averaged, parameters, BLEND)
+    return [part.numpy() for part in averaged]
+
+
+FITS: dict[str, Fit] = {"fused": fused, "single fits": single_fits, "stacked torch": stacked}
+
+
+def problem(network: str, batch: int, count: int) -> tuple[Lesson, list[Member], Network]:
+    rng, (loss, hidden) = np.random.default_rng(0), NETWORKS[network]
+    data = simulate("M1", ROWS, rng)
+    x = np.hstack([data.X, rng.normal(size=(ROWS, FEATURES - data.X.shape[1]))]).astype(np.float32)
+    y = ((data.y - data.y.mean()) / data.y.std()).astype(np.float32)[None, :, None]
+    lesson = Lesson(loss, x[None], y, np.full_like(y, 0.01), np.ones(ROWS, np.float32), batch, decay=0.01)
+    held, train = np.split(np.arange(ROWS), [HELD_ROWS])
+    members = [Member(0, key, train, held) for key in stream_keys(0, Stream.TRAINING, range(count)).tolist()]
+    return lesson, members, fresh_network(members, lesson.layer_sizes(hidden))
+
+
+def held_out_loss(lesson: Lesson, members: list[Member], network: Network, steps: int = 0) -> float:
+    """By the reference trainer, after it takes `steps` from `network`."""
+    trainer, count = ReferenceTrainer(lesson, members, network), len(members)
+    return float(trainer.advance(np.arange(count), range(steps), np.full(count, RATE), BLEND).mean())
+
+
+def measure(network: str, batch: int, count: int, threads: int) -> Record:
+    lesson, members, start = problem(network, batch, count)
+    initial, wanted = (held_out_loss(lesson, members, start, steps) for steps in (0, STEPS))
+    for name, fit in FITS.items():
+        # The fused trainer sees the reference's batches. Torch draws its own, and must learn as much.
+        reached = held_out_loss(lesson, members, fit(lesson, members, start, threads))
+        assert abs(reached - wanted) < (0.01 if fit is fused else 0.2) * (initial - wanted), name
+
+    seconds = dict.fromkeys(FITS, math.inf)
+    for name in list(FITS) * ROUNDS:  # interleaved, so that a slow spell falls on all alike
+        took = timeit.timeit(lambda fit=FITS[name]: fit(lesson, members, start, threads), number=1)
+        seconds[name] = min(seconds[name], took)
+    shape = {"network": network, "batch": batch, "members": count, "threads": threads}
+    return shape | {"steps": STEPS, "seconds": seconds}
+
+
+def table_rows(records: list[Record]) -> Iterator[Row]:
+    for record in records:
+        seconds = record["seconds"]
+        row = {key: record[key] for key in ("network", "batch", "members", "threads")}
+        row |= {name: f"{1e6 * took / STEPS / record['members']:.0f}" for name, took in seconds.items()}
+        for name, target in (("single fits", 10), ("stacked torch", 3)):
+            row[f"gain on {name}"] = judged(seconds[name] / seconds["fused"], "{:.1f}×", least=target)
+        yield row
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    records = [measure(network, *shape) for network in NETWORKS for shape in SHAPES]
+    table = markdown("Microseconds for one step of one member:", table_rows(records))
+    print(table)
+    publish("training", records, table)
+
+
+if __name__ == "__main__":
+    main()
