@@ -1,5 +1,6 @@
 """The command line. This module is how any command ends: in success, in one message, or on a signal."""
 
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,9 @@ from follmer.errors import FollmerError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if (stdout := sys.stdout) is sys.__stdout__ and stdout and isinstance(stdout.buffer, io.RawIOBase):
+        # Under PYTHONUNBUFFERED, a write that a full disk cuts short would raise nothing.
+        sys.stdout = open(stdout.fileno(), "w", encoding=stdout.encoding, closefd=False)  # noqa: SIM115
     try:
         with _stopping_on_signals(), terminal.plain_warnings():
             from follmer.cli.app import run

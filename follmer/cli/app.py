@@ -12,7 +12,7 @@ import follmer
 from follmer.cli import terminal
 
 # Each is the function of its name in the module of its name. Only the one that runs is imported.
-COMMANDS = ("demo", "fit", "sample", "info", "bench")
+COMMANDS = ("demo", "fit", "sample", "predict", "evaluate", "calibrate", "distill", "export", "bench", "info")
 
 
 def run(arguments: list[str]) -> int:
@@ -30,7 +30,7 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # the class of usage errors moves between typer's versions
             raise
-        terminal.error(f"{error.format_message()} See `{' '.join(['follmer', *named])} --help`.")
+        terminal.error(f"{error.format_message()} (see `{' '.join(['follmer', *named])} --help`)")
         return 2
     return 0
 

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from follmer.cli import terminal
 from follmer.cli.demo import fit_diabetes
+from follmer.cli.info import describe_layers
 from follmer.cli.options import AsJson, Quiet, Running, Seed, limit_torch_threads
 from follmer.engine.backends import Options, has_gpu_driver, make_sampler, table_for, torch_device
 from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
@@ -19,8 +20,9 @@ from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.engine.sampling import condition, resolve_seed
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Batch, Flow, Sampler, Transform
+from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.noise import Stream, normals, stream_keys
+from follmer.progress import progress_bar
 from follmer.tables.notices import counted
 
 # The mean distance from the plain loop's draws, in conditional standard deviations.
@@ -59,6 +61,7 @@ def bench(
     batch = replace(condition(model, features, options.threads), draws=draws, keys=keys)
 
     out = np.empty((model.replicates, rows, draws, model.targets))
+    runs: dict[str, tuple[Callable[[], object], float]]
     runs = {f"plain torch loop, {torch_device()} float32": (partial(_plain_loop, flow, batch), 0.0)}
     for chosen, reduced in _candidates(model, options):
         sampler = make_sampler(flow, chosen, reduced)
@@ -67,11 +70,12 @@ def bench(
                 partial(sampler.draw, batch, out),
                 _checked_error(flow, batch, chosen, reduced),
             )
-    rates = {}
-    with terminal.progress_bars(quiet) as progress:
+    rates: dict[str, float] = {}
+    with progress_bar(terminal.shows_progress(quiet)) as progress:
         for name, (run, _) in runs.items():
             progress("timing", len(rates) / len(runs))
             rates[name] = trajectories / _best_seconds(run)
+        progress("timing", 1.0)
 
     results = [
         {
@@ -88,8 +92,9 @@ def bench(
         terminal.print_json(job | {"hidden": model.field.hidden, "results": results})
         return
     print(
-        f"{trajectories:,} draws for {counted(rows, 'row')}, {counted(len(flow.table), 'evaluation')} a draw of "
-        f"a field with hidden layers of {', '.join(map(str, model.field.hidden))}.\n"
+        f"{trajectories:,} draws for {counted(rows, 'row')}, "
+        f"{counted(len(flow.table), 'evaluation')} a draw, "
+        f"{describe_layers(model.field)}.\n"
     )
     terminal.print_table(
         [("path", "draws/s", "row-steps/s", "speed-up", "error"), *map(_line, results)], numeric=True
@@ -147,7 +152,7 @@ def _checked_error(flow: Flow, batch: Batch, options: Options, reduced: bool) ->
     unit = np.ones((1, conditions.shape[1], flow.targets))
     batch = Batch(conditions, 0 * unit, unit, _CHECKED_DRAWS, batch.keys)
     expected = _plain_loop(flow, batch, keyed_noise=True)
-    sampler: Sampler = make_sampler(flow, options, reduced)
+    sampler = make_sampler(flow, options, reduced)
     sampler.draw(batch, drawn := np.full_like(expected, np.nan, order="C"))
     error = float(np.abs(drawn - expected).mean() / expected.std(axis=2).mean())
     if not error < (_FLOAT32_LIMIT if sampler.path.endswith("float32") else _REDUCED_LIMIT):

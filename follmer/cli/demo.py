@@ -10,6 +10,7 @@ from follmer.cli.options import Backend, Quiet, Seed, Threads
 from follmer.engine import sampling
 from follmer.engine.backends import Options, prepared
 from follmer.engine.model import Model
+from follmer.progress import progress_bar
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
@@ -51,7 +52,7 @@ def fit_diabetes(seed: int, threads: int | None, quiet: bool) -> tuple[Model, np
     terminal.say("Fitting the diabetes data. A first run also compiles the kernels.", quiet)
     X, y = load_diabetes(return_X_y=True, scaled=False)
     held_out, used = np.split(np.random.default_rng(seed).permutation(len(y)), [_HELD_OUT])
-    with terminal.progress_bars(quiet) as progress:
+    with progress_bar(terminal.shows_progress(quiet)) as progress:
         model = fit_model(prepare(X[used], y[used]), Settings(threads=threads), seed, progress)
     return model, model.encoder.encode(X[held_out]), y[held_out]
 

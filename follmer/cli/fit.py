@@ -8,6 +8,7 @@ from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, TrainPath, ch
 from follmer.cli.training import Training
 from follmer.engine.modelfile import save_model
 from follmer.engine.sampling import resolve_seed
+from follmer.progress import progress_bar
 from follmer.train.fit import fit_model
 
 
@@ -24,7 +25,7 @@ def fit(
     settings, seed = training.settings(), resolve_seed(seed)
     data = training.read(train, encoding, quiet)
     start = time.perf_counter()
-    with terminal.progress_bars(quiet) as progress:
+    with progress_bar(terminal.shows_progress(quiet)) as progress:
         model = fit_model(data, settings, seed, progress)
     save_model(model, output)
     for name, description in describe_targets(model):

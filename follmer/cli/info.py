@@ -18,10 +18,12 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
         terminal.print_json(_facts(model))
         return
     stack, scores = model.location_scale, model.conformal_scores
-    location = "none" if stack is None else f"{_layers(stack.network)}, {counted(stack.folds, 'fold')}"
+    location = (
+        "none" if stack is None else f"{describe_layers(stack.network)}, {counted(stack.folds, 'fold')}"
+    )
     overview = [
         ("kind", model.kind + f", {model.replicates:,} replicates" * (model.replicates > 1)),
-        ("field", f"{_layers(model.field)}, {model.objective} objective"),
+        ("field", f"{describe_layers(model.field)}, {model.objective} objective"),
         ("location and scale", location),
         ("solver", describe_solver(model.solver)),
         ("calibration", "none" if scores is None else counted(len(scores), "held-out row")),
@@ -56,7 +58,7 @@ def describe_targets(model: Model) -> list[tuple[str, str]]:
     return [(target["name"], described(target)) for target in _targets(model)]
 
 
-def _layers(network: Network) -> str:
+def describe_layers(network: Network) -> str:
     return f"hidden layers of {', '.join(map(str, network.hidden))}"
 
 

@@ -1,6 +1,6 @@
 """Arguments and options that several commands share. A dataclass here is a set that a command takes whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, TypeVar
 
@@ -9,6 +9,8 @@ from typer import Argument, Option
 from follmer.engine.backends import BACKENDS, PRECISIONS, Options
 from follmer.engine.solvers import SOLVERS
 from follmer.errors import FollmerError
+from follmer.tables.frames import find_columns
+from follmer.tables.notices import listed
 from follmer.tables.writer import check_output_path
 
 Value = TypeVar("Value")
@@ -33,6 +35,10 @@ TableOutput = Annotated[
 FileOutput = Annotated[str, Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Keep = Annotated[
     list[str] | None, Option(metavar="COL", help="Carry a column, such as an id, to the output. Repeatable.")
+]
+Outcomes = Annotated[
+    list[str] | None,
+    Option("--target", metavar="COL", help="The outcomes' column, for each target. Default: as in training."),
 ]
 Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of text input, such as cp1252.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Makes the result repeatable. Default: a fresh one.")]
@@ -107,6 +113,15 @@ def comma_separated(option: str, texts: list[str] | None, read: Callable[[str], 
         given = " ".join(texts or ())
         kind = "whole numbers" if read is int else "numbers"
         raise FollmerError(f"{option} takes {kind} separated by commas, not {given!r}") from None
+
+
+def for_targets(option: str, text: str, targets: Sequence[str]) -> tuple[list[int], str]:
+    """The targets that a value applies to, and the value: COL=VALUE is for one, and VALUE for all."""
+    name, equals, value = text.rpartition("=")
+    try:
+        return find_columns(targets, [name]) if equals else list(range(len(targets))), value
+    except FollmerError:
+        raise FollmerError(f"{option} names {name!r}, which is not a target ({listed(targets)})") from None
 
 
 def check_file_output(path: str, *inputs: str) -> None:

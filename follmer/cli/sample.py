@@ -9,7 +9,7 @@ from typer import Option
 from follmer.cli import terminal
 from follmer.cli.long_rows import array_file, draw_in_parts, long_table
 from follmer.cli.options import ConditionsPath, Encoding, Keep, ModelPath, Quiet, Running, Seed, TableOutput
-from follmer.cli.streaming import hides_progress, read_conditions, writing_behind
+from follmer.cli.streaming import read_conditions, writing_behind
 from follmer.engine import sampling
 from follmer.engine.backends import prepared
 from follmer.engine.limits import MAX_DRAWS, whole_number
@@ -44,17 +44,15 @@ def sample(
     rows_per_piece, rows = PIECE_VALUES // (shape[0] * shape[1]), 0
     array = output.lower().endswith(".npy")
 
-    with (
-        read_conditions(model, conditions, encoding, keep, rows_per_piece or 1) as (pieces, share),
-        terminal.progress_bars(hides_progress(output, quiet)) as progress,
-    ):
+    bar = terminal.shows_progress(quiet, output)
+    with read_conditions(model, conditions, encoding, keep, rows_per_piece or 1, bar) as (pieces, advance):
         # Any other request with so many draws is one that the writer refuses.
         if not rows_per_piece and ((not long and not keep) if array else long):
             sink = array_file(output, *shape) if array else long_table(output, names)
             with sink as write, writing_behind(output) as behind:
                 for row, first, part in draw_in_parts(model, pieces, draws, seed, options, PIECE_VALUES):
                     behind(write, row, first, part)
-                    progress("sampling", share(row.first_row + (first + len(part)) / shape[0]))
+                    advance(row.first_row + (first + len(part)) / shape[0])
                     rows = row.first_row + len(row)
         else:
             with open_output(output) as out, writing_behind(output) as behind:
@@ -63,7 +61,7 @@ def sample(
                         out.write_draws(np.empty((0, *shape)), names, piece.cut(0, 0).kept, long)
                     drawn = sampling.sample(model, piece.features, draws, seed, options, first_row=rows)
                     behind(out.write_draws, drawn.swapaxes(0, 1).reshape(-1, *shape), names, piece.kept, long)
-                    progress("sampling", share(rows := rows + len(piece)))
+                    advance(rows := rows + len(piece))
 
     terminal.say(
         f"Drew {shape[0]:,} for each of {counted(rows, 'row')} in {time.perf_counter() - start:.2f} s "

@@ -1,8 +1,7 @@
 """Conditions in and results out, a piece at a time, so that memory does not grow with the table."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ import pyarrow as pa
 from follmer.cli import terminal
 from follmer.engine.model import Model
 from follmer.engine.sampling import rows_per_chunk
+from follmer.progress import progress_bar
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
-from follmer.tables.reader import open_table
+from follmer.tables.reader import TableStream, open_table
 
 _BATCH_ROWS = 65_536
 _PROBE_BYTES = 1 << 18
@@ -38,18 +38,18 @@ class Piece:
 
 @contextmanager
 def read_conditions(
-    model: Model, path: str, encoding: str, keep: Sequence[str] | None, rows_per_piece: int
-) -> Iterator[tuple[Iterator[Piece], Callable[[float], float | None]]]:
-    """The encoded rows, in one piece or more, and a function from rows done to their share of the table.
+    model: Model, path: str, encoding: str, keep: Sequence[str] | None, rows_per_piece: int, bar: bool
+) -> Iterator[tuple[Iterator[Piece], Callable[[float], None]]]:
+    """The encoded rows, in one piece or more, and a function that moves the bar to a count of rows done.
 
     What was odd about the rows is told at the end, once.
     """
     notices = Notices()
-    with open_table(path, encoding) as table:
+    with open_table(path, encoding) as table, progress_bar(bar) as progress:
         kept = list(dict.fromkeys(find_columns(table.names, keep or ())))
-        total = table.rows or _estimated_rows(path)
+        total = max(table.rows or _estimated_rows(path, table), 1) if bar else 1
 
-        def pieces() -> Iterator[Piece]:
+        def pieces() -> Generator[Piece, None, None]:
             done = 0
             for batch in table.batches(min(_BATCH_ROWS, rows_per_chunk(model, 1))):
                 features = model.encoder.encode(batch, notices, done)
@@ -58,23 +58,19 @@ def read_conditions(
                     yield whole.cut(start, start + rows_per_piece)
                 done += len(whole)
 
-        with closing(pieces()) as stream:  # type: ignore[type-var]
-            yield stream, lambda rows: min(rows / total, 1.0) if total else None
+        with closing(pieces()) as stream:
+            yield stream, lambda rows: progress("rows", min(rows / total, 1.0))
+        progress("rows", 1.0)
     for message in notices.messages():
         terminal.warn(message)
 
 
-def _estimated_rows(path: str) -> float | None:
-    """From the length of the first lines. It only scales a progress bar."""
+def _estimated_rows(path: str, table: TableStream) -> float:
+    """For plain text, from the length of the first lines. It only scales a progress bar."""
     if not (os.path.isfile(path) and path.lower().endswith((".csv", ".tsv", ".txt"))):
-        return None
+        return sum(map(len, table.batches(_BATCH_ROWS)))
     with open(path, "rb") as file:
         return file.read(_PROBE_BYTES).count(b"\n") * os.path.getsize(path) / file.tell()
-
-
-def hides_progress(output: str, quiet: bool) -> bool:
-    """A bar would overwrite results that go to the same screen."""
-    return quiet or (output == "-" and sys.stdout.isatty())
 
 
 @contextmanager

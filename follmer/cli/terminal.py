@@ -6,7 +6,7 @@ Text is printed as it is, never as markup, and characters that would steer a ter
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -74,30 +74,6 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def progress_bars(quiet: bool) -> Iterator[Callable[[str, float | None], None]]:
-    """A bar for each stage, on a terminal only. Call it with the stage and the share done, if that is known."""
-    if quiet or not sys.stderr.isatty():
-        yield lambda stage, done: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    bars = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    tasks: dict[str, progress.TaskID] = {}
-
-    def advance(stage: str, done: float | None) -> None:
-        if stage not in tasks:
-            tasks[stage] = bars.add_task(printable(stage), total=None if done is None else 1)
-        bars.update(tasks[stage], completed=done)
-
-    with bars:
-        yield advance
+def shows_progress(quiet: bool, output: str | None = None) -> bool:
+    """Only on a terminal, and not on the one that the results are streaming to."""
+    return not quiet and sys.stderr.isatty() and not (output == "-" and sys.stdout.isatty())

@@ -1,19 +1,16 @@
 """The options of any command that fits a table, and reading that table."""
 
-import sys
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-import pyarrow as pa
 from typer import Option
 
 from follmer.cli import terminal
-from follmer.cli.options import Backend, Threads, comma_separated, limit_torch_threads
+from follmer.cli.options import Backend, Threads, comma_separated, for_targets, limit_torch_threads
+from follmer.cli.reading import read_whole
 from follmer.engine.path import OBJECTIVES
 from follmer.errors import FollmerError
-from follmer.tables.frames import find_columns
 from follmer.tables.notices import counted
-from follmer.tables.reader import open_table
 from follmer.tables.training import TrainingSet, prepare, split_columns
 from follmer.train.settings import Limits, Settings
 
@@ -79,10 +76,7 @@ class Training:
         roles = {"weight": self.weight, "group": self.group}
         others = [(name, role) for role, name in roles.items() if name is not None]
         others += [(name, "dropped") for name in self.drop or ()]
-        with open_table(path, encoding) as stream:
-            # A misspelt name should not have to wait for a long read.
-            find_columns(stream.names, [*self.target, *dict(others), *(self.categorical or ())])
-            table = pa.concat_tables(stream.batches(sys.maxsize))
+        table = read_whole(path, encoding, [*self.target, *dict(others), *(self.categorical or ())])
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
         data = prepare(*columns, categorical=self.categorical or ())
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
@@ -96,19 +90,11 @@ class Training:
 
     def _bounds_by_target(self) -> dict[int, Limits]:
         """Bounds for one target override those for all. A target that is left out has its bounds learnt."""
-        general: dict[int, Limits] = {}
-        named: dict[int, Limits] = {}
-        for text in self.bounds or ():
-            name, equals, pair = text.rpartition("=")
-            if not equals:
-                general = dict.fromkeys(range(len(self.target)), _limits(pair))
-                continue
-            try:
-                [place] = find_columns(self.target, [name])
-            except FollmerError:
-                raise FollmerError(f"--bounds names {name!r}, which is not a --target") from None
-            named[place] = _limits(pair)
-        return general | named
+        bounds: dict[int, Limits] = {}
+        for text in sorted(self.bounds or (), key=lambda text: "=" in text):
+            places, pair = for_targets("--bounds", text, self.target)
+            bounds |= dict.fromkeys(places, _limits(pair))
+        return bounds
 
 
 def _limits(pair: str) -> Limits:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# The torch that the tests ran with. The project itself accepts a range: `make demo TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+PYTEST_FLAGS ?=
+
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/follmer demo
+
+# One thread in each of two workers is quicker than two that share the cores.
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(PYTEST_FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install '$(TORCH)' -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,47 @@
+"""`follmer export`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from follmer.cli import terminal
+from follmer.cli.options import (
+    ClosingStep,
+    FileOutput,
+    ModelPath,
+    Quiet,
+    SolverName,
+    Steps,
+    check_file_output,
+)
+from follmer.engine.modelfile import load_model
+from follmer.export.write import export_onnx
+
+
+def export(
+    path: ModelPath,
+    output: FileOutput,
+    graph: Annotated[
+        str,
+        Option(
+            metavar="NAME", help="sampler: from raw columns and noise to responses. step: the network alone."
+        ),
+    ] = "sampler",
+    form: Annotated[
+        str,
+        Option(metavar="NAME", help="loop, or unrolled: encoded features at fixed shapes, for CUDA graphs."),
+    ] = "loop",
+    rows: Annotated[int | None, Option(metavar="N", help="The unrolled form's rows.")] = None,
+    draws: Annotated[int | None, Option("--draws", "-n", metavar="N", help="Its draws for each row.")] = None,
+    solver: SolverName = None,
+    steps: Steps = None,
+    closing_step: ClosingStep = True,
+    quiet: Quiet = False,
+) -> None:
+    """Write a model as one ONNX file, after checking the file against the engine."""
+    check_file_output(output, path)
+    export_onnx(
+        load_model(path), output, graph,
+        solver=solver, steps=steps, closing_step=closing_step, form=form, rows=rows, draws=draws,
+    )  # fmt: skip
+    terminal.say(f"Wrote the {graph} graph to {output}. Its output matches the engine's.", quiet)

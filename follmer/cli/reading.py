@@ -1,0 +1,37 @@
+"""Whole tables, for the commands that cannot stream."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from follmer.cli import terminal
+from follmer.engine.model import Model
+from follmer.errors import FollmerError
+from follmer.tables.frames import find_columns
+from follmer.tables.notices import counted
+from follmer.tables.reader import open_table
+from follmer.tables.training import numeric_targets, split_columns
+
+
+def read_whole(path: str, encoding: str, needed: Sequence[str]) -> pa.Table:
+    with open_table(path, encoding) as table:
+        find_columns(table.names, needed)  # a misspelt name should not have to wait for a long read
+        return pa.concat_tables(table.batches(sys.maxsize))
+
+
+def read_held_out(
+    model: Model, path: str, encoding: str, targets: Sequence[str] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Encoded features, and the outcomes: (rows, targets), with NaN for missing."""
+    names = targets or model.response.names
+    if len(names) != model.targets:
+        raise FollmerError(
+            f"the model has {counted(model.targets, 'target')}, but --target names {len(names)}"
+        )
+    X, y, _, _ = split_columns(read_whole(path, encoding, names), names)
+    features, outcomes = model.encoder.encode(X), numeric_targets(y)
+    if missing := int(np.isnan(outcomes).any(axis=1).sum()):
+        terminal.warn(f"Left out {counted(missing, 'row')} with no target.")
+    return features, outcomes
