@@ -217,7 +217,7 @@ class Encoder:
             return find_columns(frame.names, used, others=self.names)
         if len(frame.names) != len(self.names):
             raise FollmerError(
-                f"X has {len(frame.names)} features, but the model is expecting {len(self.names)} features "
+                f"X has {len(frame.names)} features, but follmer is expecting {len(self.names)} features "
                 "as input. Columns without names are matched by position."
             )
         position_of = {name: at for at, name in enumerate(self.names)}

@@ -93,7 +93,7 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
     if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         data = {key: [row.get(key) for row in data] for key in keys}
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not hasattr(data, "toarray"):  # one kind of sparse matrix is a dict
         columns = list(data.values())
         if not all(map(is_one_column, columns)) or len(set(map(len, columns))) != 1:
             raise FollmerError("A dict of columns needs a sequence of the same length under every name.")

@@ -127,7 +127,7 @@ def test_names_that_differ_only_in_case_never_stand_in_for_each_other():
         (lambda frame: frame.drop(columns="smoker"), "no column 'smoker'"),
         (lambda frame: frame.rename(columns={"children": "chlidren"}), "'children'. Did you mean 'chlidren'"),
         (lambda frame: pd.concat([frame, frame.children], axis=1), "'children' appears 2 times"),
-        (lambda frame: frame.to_numpy()[:, :3], "has 3 features, but the model is expecting 5"),
+        (lambda frame: frame.to_numpy()[:, :3], "has 3 features, but follmer is expecting 5"),
         (lambda frame: frame.assign(seen=20240101), "'seen' holds numbers, but dates in training"),
         (lambda frame: frame.assign(smoker="maybe"), "'smoker', row 1: 'maybe'"),
         (lambda frame: frame.assign(children=1j), "Complex"),
