@@ -13,7 +13,7 @@ from sklearn.utils import Tags
 from follmer.engine.backends import Options
 from follmer.engine.model import Model
 from follmer.engine.sampling import resolve_seed
-from follmer.errors import FollmerWarning
+from follmer.errors import FollmerError, FollmerWarning
 from follmer.predictor import Predictor
 from follmer.progress import progress_bar
 from follmer.tables.training import TrainingSet, prepare
@@ -117,6 +117,11 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
 
     def _training_set(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> TrainingSet:
         data = prepare(X, y, sample_weight, groups, () if self.categorical is None else self.categorical)
+        if not data.encoder.names:
+            raise FollmerError(
+                f"X has 0 feature(s) (shape=({len(data.features)}, 0)) while a minimum of 1 is required. "
+                "To learn y on its own, pass a column of zeros."
+            )
         for notice in data.notices:
             warnings.warn(notice, FollmerWarning, stacklevel=3)
         return data

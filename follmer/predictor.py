@@ -47,7 +47,7 @@ class Predictor:
 
     def __repr__(self) -> str:
         model = self.model_
-        return f"<Predictor: {model.kind} of {', '.join(model.response.names)} on {len(model.encoder.names)} columns>"
+        return f"<Predictor: {model.kind} of {', '.join(model.response.names)}>"
 
     def sample(
         self,
@@ -108,7 +108,7 @@ class Predictor:
         return _shaped(model, ends)
 
     def cdf(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
-        """P(Y ≤ y): (rows,). `y` has a value for each row, or is one number. Several targets get one each."""
+        """P(Y ≤ y): (rows,). `y` is one number, or one for each row. Several targets get marginals."""
         model, features, options = self._inputs(X, running)
         return _shaped(
             model, probabilities.cdf(model, features, thresholds(model, y, len(features)), options)
@@ -121,7 +121,7 @@ class Predictor:
         return _shaped(model, probabilities.exceedance(model, features, y, options))
 
     def log_prob(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
-        """(rows,), for one target: the log density, or the log mass of a whole number, point mass or bound."""
+        """(rows,), for one target: the log mass of a whole number, point mass or bound, else log density."""
         model, features, options = self._inputs(X, running)
         found = probabilities.log_prob(model, features, thresholds(model, y, len(features)), options)
         return found if model.kind == "bootstrap" else found[0]
@@ -148,7 +148,7 @@ class Predictor:
         y, seed = outcomes(model, y, len(features)), resolve_seed(random_state)
         found = evaluation.evaluate(model, features, y, options, levels=levels, draws=n_samples, seed=seed)
         if report is not None:
-            from follmer.reports.page import write_report
+            from follmer.reports import write_report
 
             write_report(found, model, report)
         return found
@@ -162,6 +162,8 @@ class Predictor:
 
         model = self._fitted()
         features = None if X is None else model.encoder.encode(X)
+        options = self._default_options()
+        settings = {"backend": options.backend, "threads": options.threads} | settings
         return Predictor(distill(model, features, resolve_seed(random_state), **settings))
 
     def export_onnx(self, path: Path, graph: str = "sampler", **settings: Any) -> None:
@@ -180,7 +182,8 @@ class Predictor:
         if running:
             if unknown := running.keys() - Running.__optional_keys__:
                 raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-            options = Options(**vars(options) | {name: v for name, v in running.items() if v is not None})
+            chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
+            options = Options(**vars(options) | chosen)
         return model, model.encoder.encode(X), options
 
 

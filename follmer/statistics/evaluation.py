@@ -105,7 +105,12 @@ def evaluate_batches(
     totals: dict[str, Any] = defaultdict(float)
     rows = missing = 0
     generator = np.random.default_rng(seed)
-    shown = [np.empty(0), np.empty((0, model.encoder.width), np.float32), np.empty((0, model.targets))]
+    # The rows shown are those with the lowest random tickets so far: tickets, features and y.
+    shown: list[np.ndarray] = [
+        np.empty(0),
+        np.empty((0, model.encoder.width), np.float32),
+        np.empty((0, model.targets)),
+    ]
     for features, y in _pieces(batches, rows_per_chunk(model, 2 * draws)):
         known = ~np.isnan(y).any(axis=1)
         missing += int(np.count_nonzero(~known))
@@ -178,7 +183,7 @@ def _sums(
         if model.targets == 1:
             sums["log_score"] = -log_prob(model, features, y, options).sum()
     sums["squared_error"] = np.square(centre - y).sum(axis=0)
-    sums["coverage"], sums["width"] = _covered(*np.split(ends, 2, axis=1), y[:, None])
+    sums["coverage"], sums["width"] = _covered(ends[:, : len(levels)], ends[:, len(levels) :], y[:, None])
 
     pit = randomised(limits, seed, first_row)
     sums["pit_coverage"] = (np.abs(2 * pit - 1)[:, None] <= levels[:, None]).sum(axis=0)

@@ -111,7 +111,7 @@ def invert(flow: FlowMap, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _bracket(flow: FlowMap, state: np.ndarray, searching: np.ndarray) -> np.ndarray:
-    """The ends of the cell of noise that holds each final state, then the states there: (4, replicates, rows).
+    """The ends of the cell of noise that holds each state, then the states there: (4, replicates, rows).
 
     The search doubles outwards from 0, then halves. It asks its questions in a fixed order, so the answer
     rises with the state even where the network, far from its data, is not monotone.

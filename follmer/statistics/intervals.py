@@ -1,4 +1,4 @@
-"""Prediction intervals: from quantiles, by the Föllmer paper's Student-t rule, or by split conformal calibration.
+"""Prediction intervals: from quantiles, by the Föllmer paper's Student-t rule, or split conformal.
 
 Each is (replicates, rows, 2, targets). With several targets, each interval covers its own target.
 """
@@ -49,7 +49,7 @@ def interval(
 
 
 def calibrate(model: Model, features: np.ndarray, y: np.ndarray, options: Options = DEFAULTS) -> Model:
-    """The model with a conformal score for each held-out row: the size of the first interval that holds `y`."""
+    """The model with a score for each held-out row: the size of the first interval that holds its `y`."""
     if model.kind == "bootstrap":
         raise FollmerError("calibration needs a single fit, and this model is a bootstrap")
     known = ~np.isnan(y).any(axis=1)

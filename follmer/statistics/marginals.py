@@ -19,7 +19,7 @@ def fixed_draws(flow: FlowMap, draws: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=8)
 def _even_noise(draws: int, targets: int) -> np.ndarray:
-    """A Latin hypercube of opposite pairs: each target's noise is the normal law's evenly spaced quantiles."""
+    """A Latin hypercube of opposite pairs: each target's noise is evenly spaced normal quantiles."""
     half = draws // 2
     random = normals(np.zeros(1, np.uint64), range(1), range(half), range(targets))[0, 0]
     sizes = normal.quantile((np.arange(half + 1, draws) + 0.5) / draws)

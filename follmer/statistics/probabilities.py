@@ -52,7 +52,7 @@ def pit(
     *,
     first_row: int = 0,
 ) -> np.ndarray:
-    """The randomised probability integral transform, uniform under a right model: (replicates, rows, targets)."""
+    """The randomised CDF at `y`, which is uniform under a right model: (replicates, rows, targets)."""
     return randomised(cdf_limits(model, features, y, options), seed, first_row)
 
 
@@ -66,7 +66,7 @@ def randomised(limits: np.ndarray, seed: int, first_row: int) -> np.ndarray:
 
 
 def log_prob(model: Model, features: np.ndarray, y: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
-    """(replicates, rows): the log mass of a whole number, point mass or bound, and elsewhere the log density."""
+    """(replicates, rows): the log mass of a whole number, point mass or bound, else the log density."""
     if model.targets > 1:
         raise FollmerError(
             f"log_prob needs a model of one target, and this one has {model.targets}; "
@@ -100,7 +100,7 @@ def _tail(model: Model, features: np.ndarray, y: np.ndarray, options: Options, u
 
 
 def _latent_ends(model: Model, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For one target, (rows,) each: Y < y where the latent value is under the first, Y ≤ y under the second."""
+    """(rows,) each. Y < y where the latent value is under the first, and Y ≤ y under the second."""
     transform, response = model.response.transform, model.response
     lower, upper = (transform.lower, transform.upper) if response.unit[0] else (response.offset,) * 2
     start, end = _unbounded_ends(transform, y)

@@ -11,6 +11,7 @@ from follmer.statistics.flowmap import FlowMap, places_of
 FIRST_NODES = 15
 _ROUNDED_NODES = 57  # a rounded response's steps are placed by straight lines, which need close nodes
 _MOST_NODES = 897
+_NEW_NODES = 16  # trajectories that each refinement adds
 _REACH = 5.25
 _TOLERANCE = 0.006  # on a cautious bound of the error, in mean absolute deviations
 _VALUES = 1 << 20  # held at once
@@ -31,17 +32,33 @@ def _refined(flow: FlowMap, wanted: np.ndarray, nodes: int, coarser: np.ndarray 
     for start in range(0, rows.shape[1], size):
         places = replicates, rows[:, start : start + size]
         part = flow.select(places)
-        if coarser is None:
-            latent = part.at(scores, latent=True)
-        else:
-            latent = np.empty((*places[1].shape, nodes))
-            latent[..., 0::2], latent[..., 1::2] = coarser[places], part.at(scores[1::2], latent=True)
+        latent = part.at(scores, latent=True) if coarser is None else _halved(part, scores, coarser[places])
         found, rough = _estimate(flow.model.response.transform, scores, latent, part.batch.scale[..., 0])
         rough &= wanted[places]
         if nodes < _MOST_NODES and rough.any():
             found = np.where(rough, _refined(part, rough, 2 * nodes - 1, latent), found)
         means[places] = found
     return means
+
+
+def _halved(flow: FlowMap, scores: np.ndarray, coarser: np.ndarray) -> np.ndarray:
+    """The latent values at twice the nodes.
+
+    A map is rough in few places, such as between two modes. Only there does a new node cost a trajectory.
+    Elsewhere a cubic through its four neighbours gives it.
+    """
+    middles = scores[1::2]
+    bends = np.zeros(coarser.shape)
+    bends[..., 1:-1] = np.diff(coarser, 2)
+    values = coarser[..., :-1] + np.diff(coarser) / 2 - (bends[..., 1:] + bends[..., :-1]) / 16
+    wobble = np.zeros(coarser.shape)
+    wobble[..., 1:-1] = np.abs(np.diff(bends, 2))
+    doubt = (wobble[..., 1:] + wobble[..., :-1]) * _weights(middles, 1.0)
+    worst = np.argpartition(doubt, -min(_NEW_NODES, len(middles)))[..., -_NEW_NODES:]
+    np.put_along_axis(values, worst, flow(middles[worst][..., None], latent=True)[..., 0], axis=-1)
+    latent = np.empty((*coarser.shape[:2], len(scores)))
+    latent[..., 0::2], latent[..., 1::2] = coarser, values
+    return latent
 
 
 def _estimate(

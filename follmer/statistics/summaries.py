@@ -49,8 +49,8 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
     if model.targets > 1:
         if np.abs(levels - 0.5).max() > 0.5 - LEAST_LEVEL + 1e-12:
             raise FollmerError(
-                f"with several targets, quantiles come from {LAW_DRAWS:,} draws and reach from {LEAST_LEVEL} to "
-                f"{1 - LEAST_LEVEL}; for more extreme ones, sample more draws or fit that target alone"
+                f"with several targets, quantiles come from {LAW_DRAWS:,} draws and reach from "
+                f"{LEAST_LEVEL} to {1 - LEAST_LEVEL}; beyond that, sample more draws or fit the target alone"
             )
 
         def from_draws(flow: FlowMap, rows: slice) -> np.ndarray:

@@ -1,0 +1,148 @@
+"""The evaluation report: one HTML page that holds its own charts."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from follmer import __version__
+from follmer.atomic import atomic_write
+from follmer.engine.model import Model
+from follmer.reports import figures
+from follmer.reports.svg import text
+from follmer.statistics.evaluation import Evaluation
+from follmer.tables.notices import counted, listed
+
+CHARTED_TARGETS = 8
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #24292f; background: #fff; max-width: 976px;
+  margin: 32px auto; padding: 0 16px; overflow-wrap: anywhere }
+h1 { font-size: 26px; margin: 0 } h3 { font-size: 15px; margin: 24px 0 0 }
+h2 { font-size: 19px; margin: 36px 0 12px; padding-bottom: 4px; border-bottom: 1px solid #d8dee4 }
+p { color: #57606a; margin: 4px 0 12px }
+table { border-collapse: collapse; margin: 12px 0; font-variant-numeric: tabular-nums }
+th, td { padding: 4px 0 4px 28px; text-align: right; border-bottom: 1px solid #e8ebef }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+.charts { display: flex; flex-wrap: wrap; gap: 8px; margin: 12px 0 }
+.charts > svg { max-width: 100%; height: auto }
+"""
+_INTERVAL_COLUMNS = {
+    "level": "Level",
+    "coverage": "Coverage",
+    "pit_coverage": "PIT coverage",
+    "width": "Mean width",
+    "conformal_coverage": "Conformal coverage",
+    "conformal_width": "Conformal width",
+}
+_JOINT_SCORES = {"log_score": "Log score", "energy_score": "Energy score"}
+
+
+def write_report(evaluation: Evaluation, model: Model, path: str | os.PathLike[str]) -> None:
+    page = document(f"Evaluation of {listed(evaluation.names)}", _sections(evaluation, model.fitted()))
+    with atomic_write(path) as file:
+        file.write(page.encode())
+
+
+def document(title: str, parts: Iterable[str]) -> str:
+    """A page of ready HTML parts, which the browser is told may run and fetch nothing."""
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{text(title)}</title><style>{_STYLE}</style></head><body>\n"
+        + "\n".join([_tag("h1", title), *parts])
+        + "\n</body></html>\n"
+    )
+
+
+def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
+    summary, left_out = evaluation.summary(), evaluation.rows_without_target
+    note = f" Left out {counted(left_out, 'row')} with no target." if left_out else ""
+    yield _tag("p", f"{counted(evaluation.rows, 'row')}, scored by follmer {__version__}.{note}")
+    yield _tag("h2", "Scores")
+    yield _tag(
+        "p", "Lower is better. CRPS judges the whole distribution and RMSE its mean, in the target's units."
+    )
+    yield from _score_tables(summary)
+
+    draws = figures.shown_draws(evaluation, model, CHARTED_TARGETS)
+    for target, (name, scores) in enumerate(summary["targets"].items()):
+        yield _tag("h2", name if model.targets > 1 else "Calibration")
+        yield _interval_table(scores["intervals"])
+        surplus = evaluation.intervals["coverage"] - evaluation.intervals["pit_coverage"]
+        if evaluation.discrete[target] and surplus[:, target].max() > 0.005:
+            yield _tag(
+                "p",
+                "Many outcomes share a value here, so an interval that includes its ends covers "
+                "more than its level. PIT coverage splits those ties at random, and should match the level.",
+            )
+        if target < CHARTED_TARGETS:
+            yield from _target_charts(evaluation, model, target, draws)
+    if curves := figures.training_curves(model.record):
+        yield _tag("h2", "Training") + _tag("p", "Each stage keeps the weights of its lowest held-out loss.")
+        yield _charts(curves)
+
+
+def _target_charts(evaluation: Evaluation, model: Model, target: int, draws: np.ndarray) -> Iterator[str]:
+    yield _charts([figures.calibration(evaluation, target), figures.pit_histogram(evaluation, target)])
+    yield _tag(
+        "p",
+        "A calibrated model follows the diagonal and has a flat histogram. A U shape means that its "
+        "distributions are too narrow, a hump too wide, and a slope biased.",
+    )
+    if model.targets == 1:
+        yield _tag("h2", "Predictions")
+    yield _charts([figures.intervals_against_outcomes(evaluation, target, draws)])
+    yield _tag("h3", "The distributions of a few rows, from a low predicted mean to a high one")
+    yield _charts(figures.conditional_laws(evaluation, model, target, draws))
+
+
+def _score_tables(summary: dict[str, Any]) -> Iterator[str]:
+    header = ["Target", "CRPS", "RMSE"]
+    rows = [[name, _number(own["crps"]), _number(own["rmse"])] for name, own in summary["targets"].items()]
+    for key, title in _JOINT_SCORES.items():
+        if key in summary:
+            header.append(title)
+            if len(rows) == 1:
+                rows[0].append(_number(summary[key]))
+            else:
+                rows = [*([*row, ""] for row in rows), ["All together", "", "", _number(summary[key])]]
+    yield _table(header, rows)
+
+
+def _interval_table(levels: list[dict[str, float]]) -> str:
+    def cell(found: dict[str, float], key: str) -> str:
+        if key not in found:
+            return "too few rows"
+        if key == "level":
+            return f"{100 * found[key]:g}%"
+        return f"{found[key]:.1%}" if key.endswith("coverage") else _number(found[key])
+
+    keys = [key for key in _INTERVAL_COLUMNS if any(key in found for found in levels)]
+    return _table(
+        [_INTERVAL_COLUMNS[key] for key in keys], [[cell(found, key) for key in keys] for found in levels]
+    )
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "∞"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+def _tag(name: str, words: object) -> str:
+    return f"<{name}>{text(words)}</{name}>"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = (
+        [_tag(kind, cell) for cell in row] for kind, part in (("th", [header]), ("td", rows)) for row in part
+    )
+    return f"<table>{''.join('<tr>' + ''.join(cells) + '</tr>' for cells in lines)}</table>"
+
+
+def _charts(charts: list[str]) -> str:
+    return f'<div class="charts">{"".join(charts)}</div>'
