@@ -1,0 +1,56 @@
+"""What the compile tests run in their worker process, where Triton is not interpreting."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tests.kernels.cases import random_batch, random_flow
+
+
+def leave_the_interpreter():
+    os.environ["TRITON_INTERPRET"] = "0"
+
+
+def fused_resources(capability, reduced=True, moments=False, given_noise=False, **shape):
+    from follmer.kernels.gpu.resources import compile_launch, fused_launch, measure
+
+    flow = random_flow(**shape)
+    slots = np.ones((flow.targets, 2))
+    flow = replace(flow, transform=replace(flow.transform, atoms=slots, gaps=slots))
+    batch = random_batch(flow, 2, 3)
+    if given_noise:
+        noise = np.zeros((len(flow.table), 1, 2, 3, flow.targets), np.float32)
+        batch = replace(batch, noise=noise[0], step_noise=noise)
+    return measure(compile_launch(fused_launch(flow, batch, reduced, moments, capability), capability))
+
+
+def kernels_for_many_sizes():
+    from follmer.kernels.gpu.resources import compile_launch, fused_launch
+
+    kernels = set()
+    for replicates, steps, rows, draws, first in [(1, 1, 1, 1, 0), (3, 16, 16, 64, 1), (2, 5, 999, 7, 2**40)]:
+        flow = random_flow(replicates, steps=steps)
+        batch = random_batch(
+            flow, rows, draws, shared=rows == 16, seed=rows, first_row=first, first_draw=rows
+        )
+        kernels.add(compile_launch(fused_launch(flow, batch, True, False, 90), 90).hash)
+    return kernels
+
+
+def update_resources(capability, targets):
+    from follmer.kernels.gpu import update
+    from follmer.kernels.gpu.resources import compile_launch, measure
+
+    state, table = update.Trajectories.zeros(4, targets, torch.device("cpu")), torch.zeros(1, 8)
+    wide = state.z.double()
+    launches = [
+        update.start(state),
+        update.start(state, state.z),
+        update.step(state, state.z.half(), table, 0, noisy=True),
+        update.step(state, state.z, table, 0, noisy=False),
+        update.step(state, wide, table, 0, noisy=True, noise=state.z),
+        update.finish(wide, state.z, wide, wide, torch.zeros(5, targets).double(), np.inf),
+    ]
+    return [measure(compile_launch(launch, capability)) for launch in launches]
