@@ -135,7 +135,7 @@ class OnnxSampler:
 
 
 class _Bound:
-    """A fixed-shape graph's inputs and output, held at fixed addresses on the device, as a CUDA graph needs."""
+    """A fixed-shape graph's inputs and output, at fixed addresses on the device, as a CUDA graph needs."""
 
     def __init__(self, session: Any, device: str) -> None:
         allocate = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type

@@ -5,41 +5,34 @@ pairs that the fused sampler makes. It keeps the teacher's encoder, location-sca
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from numbers import Real
 
 import numpy as np
 
-from follmer.engine.backends import Options, make_sampler
-from follmer.engine.limits import layer_widths
+from follmer.engine.backends import Options
+from follmer.engine.limits import MAX_LAYERS, layer_widths
 from follmer.engine.model import Model, Solver
-from follmer.engine.sampling import condition
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Batch, Flow, Network, Transform
+from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Flow, Network, Transform
 from follmer.kernels.cpu.sampler import CpuSampler
-from follmer.kernels.lesson import Lesson, Loss, Member
+from follmer.kernels.lesson import Lesson, Member
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.train.loop import Schedule, fresh_network, train
-from follmer.train.outline import made_up_features, outline_of
+from follmer.train.pairs import choose_conditions, in_state_units, teacher_pairs
 from follmer.train.settings import Progress, Settings, silent
 
-TOLERANCE = 0.02  # the mean distance from the teacher, in conditional standard deviations
+# The mean distance allowed, in conditional standard deviations. It costs about half a percent of CRPS.
+TOLERANCE = 0.05
 STRAY_DISTANCE = 0.25  # a draw this far from the teacher's has strayed, as one between two modes does
 
-# Hidden layers and training steps, tried in turn. Depth makes the jump between two modes sharp.
-LADDER: tuple[tuple[tuple[int, ...], int], ...] = (
-    ((32, 32), 12_000),
-    ((48, 48, 48), 40_000),
-    ((64, 64, 64, 64), 120_000),
-    ((128, 128, 128, 128), 150_000),
-)
-_BATCH, _RATE = 256, 6e-3
-_PAIRS, _PAIR_VALUES, _PAIR_DRAWS = 1 << 20, 1 << 26, 8
-_HELD_ROWS, _HELD_DRAWS = 512, 128
-_REAL_ROWS = 50  # fewer are too few to hold any out
-_LEVEL_SCORES = np.linspace(-3.5, 3.5, 57, dtype=np.float32)  # the noise values at which monotony is checked
-TUNE = dict(zscale=3.0)
+_FRESH_RATE, _INHERITED_RATE = 1e-2, 2e-3
+_HOPELESS = 3.0  # a large generator this many tolerances away ends the search
+_HELD_DRAWS = 128
+_LEVEL_SCORES = np.linspace(-3.1, 3.1, 63, dtype=np.float32)  # noise for the levels from 0.1% to 99.9%
 
 
 @dataclass(frozen=True)
@@ -53,9 +46,18 @@ class Fidelity:
     strays: float  # the share of draws further than STRAY_DISTANCE
     reversal: float  # for one target, the furthest that 99% of the rows' maps run backwards; else 0
 
-    def excess(self, tolerance: float) -> float:
-        """At most 1 for a generator that is good enough."""
-        return float(np.max([self.distance, 2 * self.strays, self.reversal])) / tolerance
+    @property
+    def needs(self) -> float:
+        """The least tolerance that admits it."""
+        return float(np.nan_to_num(np.max([self.distance, 10 * self.strays, self.reversal]), nan=math.inf))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    hidden: tuple[int, ...]
+    steps: int
+    batch: int
+    aim: float = 1.0  # the share of the tolerance that ends the search; less while growing is cheap
 
 
 def distill(
@@ -69,7 +71,7 @@ def distill(
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Model:
-    """The smallest generator within `tolerance` of the model; its `record["distillation"]` says how near.
+    """A small generator within `tolerance` of the model; its `record["distillation"]` says how near.
 
     `features` are encoded conditions, (rows, width). Without them, conditions are made up from the model's
     outline. `hidden` fixes the generator's layers, so that only its training grows.
@@ -77,59 +79,59 @@ def distill(
     teacher, settings = _checked_teacher(model), Settings(backend=backend, threads=threads)
     if not isinstance(tolerance, Real) or not 0 < float(tolerance) < math.inf:
         raise FollmerError(f"tolerance must be a positive number, not {tolerance!r}")
-    fixed = None if hidden is None else layer_widths("hidden", hidden)
+    attempts = _attempts(teacher.field.hidden)
+    if hidden is not None:
+        attempts = [replace(attempt, hidden=layer_widths("hidden", hidden)) for attempt in attempts]
     rng = np.random.default_rng([seed, Stream.DISTILLATION])
-    keys = stream_keys(seed, Stream.DISTILLATION, range(len(LADDER))).tolist()
     progress("pairs", 0.0)
-    training, held, source = _conditions(teacher, features, rng)
-    lesson = _pairs(teacher, training, rng, Options(backend=backend, threads=threads))
-    judge = _Judge(teacher, held, rng, threads)
+    conditions = choose_conditions(teacher, features, rng, threads)
+    lesson = teacher_pairs(teacher, conditions, rng, Options(backend=backend, threads=threads))
+    judge = _Judge(teacher, conditions.held, rng, threads)
     progress("pairs", 1.0)
 
-    tried: list[Fidelity] = []
-    for (widths, steps), key in zip(LADDER, keys, strict=True):
-        widths = fixed or widths
-        stage = f"generator {'×'.join(map(str, widths))}"
-        field = _fit(lesson, widths, steps, key, settings, stage, progress)
-        tried.append(fidelity := judge.compare(field, reduced=False))
-        if fidelity.excess(tolerance) > 1:
-            continue
-        # Rounding is a noise of its own, which may reverse close quantiles: the same limits decide.
-        rough = judge.compare(field, reduced=True)
-        reduced = rough.excess(tolerance) <= 1
-        fidelity = rough if reduced else fidelity
-        report = asdict(fidelity) | {
-            "tolerance": float(tolerance),
-            "hidden": list(widths),
-            "steps": steps,
-            "teacher_evaluations": len(teacher.solver.table),
-            "conditions": source,
-            "seed": seed,
-        }
-        return replace(
-            teacher,
-            kind="generator",
-            field=field,
-            solver=Solver("generator", 1, generator_table(), reduced, fidelity.distance),
-            record=teacher.record | {"distillation": report},
-        )
-    best = min(tried, key=lambda fidelity: fidelity.excess(tolerance))
-    raise FollmerError(
-        f"no generator came close enough to the model: the best was {best.distance:.1%} of a conditional "
-        f"standard deviation away, with {best.strays:.1%} of its draws astray and quantiles out of order by "
-        f"{best.reversal:.1%}. Keep the model itself, or accept such a generator with a tolerance of "
-        f"{math.ceil(1000 * best.excess(1.0)) / 1000:g} in place of {tolerance:g}"
-    )
+    tried: list[tuple[Fidelity, Attempt, Network]] = []
+    keys = stream_keys(seed, Stream.DISTILLATION, range(len(attempts))).tolist()
+    for attempt, key in zip(attempts, keys, strict=True):
+        stage = partial(progress, f"generator {_spelt(attempt.hidden)}")
+        field = _fit(lesson, teacher.field, attempt, key, settings, stage)
+        fidelity = judge.compare(field, reduced=False)
+        tried.append((fidelity, attempt, field))
+        hopeless = attempt.aim == 1 and not fidelity.distance < _HOPELESS * tolerance
+        if fidelity.needs <= attempt.aim * tolerance or hopeless:
+            break
+    fidelity, attempt, field = min(tried, key=lambda entry: entry[0].needs)
+    if fidelity.needs > tolerance:
+        raise _refusal(fidelity, tolerance, conditions.real)
+
+    # Quantiles are always taken in float32, so only the draws must bear 16-bit products.
+    rough = replace(judge.compare(field, reduced=True), reversal=fidelity.reversal)
+    reduced = rough.needs <= tolerance and rough.distance <= fidelity.distance + 0.1 * tolerance
+    fidelity = rough if reduced else fidelity
+    report = asdict(fidelity) | {
+        "tolerance": float(tolerance),
+        "hidden": list(attempt.hidden),
+        "steps": attempt.steps,
+        "teacher_evaluations": len(teacher.solver.table),
+        "conditions": "real" if conditions.real else "made-up",
+        "seed": seed,
+    }
+    solver = Solver("generator", 1, generator_table(), bool(reduced), fidelity.distance)
+    record = teacher.record | {"distillation": report}
+    return replace(teacher, kind="generator", field=field, solver=solver, record=record)
 
 
 def describe(generator: Model) -> str:
-    """One sentence for the user about a generator that `distill` returned."""
+    """Two sentences for the user about a generator that `distill` returned."""
     report = generator.record["distillation"]
     return (
-        f"A {'×'.join(map(str, report['hidden']))} generator replaces {report['teacher_evaluations']} "
-        f"evaluations. On held-out {report['conditions']} conditions its draws lie {report['distance']:.1%} "
-        "of a conditional standard deviation from the model's."
+        f"One evaluation of a {_spelt(report['hidden'])} generator replaces {report['teacher_evaluations']} "
+        f"of the model's. On held-out {report['conditions']} conditions, its draws lie on average "
+        f"{report['distance']:.3f} conditional standard deviations from the model's."
     )
+
+
+def _spelt(hidden: tuple[int, ...]) -> str:
+    return "×".join(map(str, hidden))
 
 
 def _checked_teacher(model: Model) -> Model:
@@ -140,82 +142,73 @@ def _checked_teacher(model: Model) -> Model:
     return model.fitted()
 
 
-def _conditions(
-    teacher: Model, features: np.ndarray | None, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, str]:
-    """Encoded rows to learn on, rows to judge on, and where the latter came from."""
-    encoder, outlines = teacher.encoder, [teacher.outline] if teacher.outline else []
-    rows = max(min(_PAIRS, _PAIR_VALUES // (teacher.field.inputs + teacher.targets)) // _PAIR_DRAWS, 128)
-    real = np.zeros((0, encoder.width), np.float32) if features is None else np.asarray(features, np.float32)
-    if real.shape[1:] != (encoder.width,) or not np.isfinite(real).all():
-        raise FollmerError(f"features must be finite and encoded, (rows, {encoder.width}), not {real.shape}")
-    real = real[rng.permutation(len(real))[: rows + _HELD_ROWS]]
-    held, real = np.split(real, [min(len(real) // 5, _HELD_ROWS) if len(real) >= _REAL_ROWS else 0])
-    if len(held):
-        outlines.append(outline_of(real))
-    if not outlines:
-        raise FollmerError(
-            f"this model has no outline of its features; give at least {_REAL_ROWS} conditions"
-        )
-    # Real rows are few, and alone they could be learnt by heart. They may also cover less than the model does.
-    parts = [real[rng.integers(len(real), size=min(rows // 3, 100 * len(real)))]] if len(real) else []
-    share = (rows - sum(map(len, parts))) // len(outlines)
-    parts += [made_up_features(outline, encoder, share, rng) for outline in outlines]
-    training = rng.permutation(np.concatenate(parts))
-    if len(held):
-        return training, held, "real"
-    return training, made_up_features(outlines[0], encoder, _HELD_ROWS, rng), "made-up"
-
-
-def _in_state_units(teacher: Model, features: np.ndarray, noise: np.ndarray, threads: int | None) -> Batch:
-    batch = condition(teacher, features, threads)
-    location, scale = np.zeros_like(batch.location), np.ones_like(batch.scale)
-    return replace(batch, location=location, scale=scale, draws=noise.shape[1], noise=noise[None])
-
-
-def _pairs(teacher: Model, features: np.ndarray, rng: np.random.Generator, options: Options) -> Lesson:
-    """Inputs are the noise, then the condition. A target is the teacher's final state less the noise."""
-    targets = teacher.targets
-    noise = rng.standard_normal((len(features), _PAIR_DRAWS, targets), np.float32)
-    noise[:, 0] *= 2  # far quantiles need more pairs than chance would give them
-    batch, states = _in_state_units(teacher, features, noise, options.threads), np.empty((1, *noise.shape))
-    flow = Flow(teacher.field, teacher.solver.table, Transform.identity(targets))
-    make_sampler(flow, options, False).draw(batch, states)
-
-    inputs = np.empty((*noise.shape[:2], targets + batch.conditions.shape[2]), np.float32)
-    inputs[..., :targets], inputs[..., targets:] = noise, batch.conditions[0, :, None]
-    jumps = (states - noise).astype(np.float32).reshape(1, -1, targets)
-    # An error counts in proportion to its condition's spread.
-    variance = states[0].var(axis=1).mean(axis=1)
-    weights = np.repeat(1 / (variance + 0.25 * np.median(variance) + 1e-30), _PAIR_DRAWS)
-    weights = (weights / weights.mean()).astype(np.float32)
-    return Lesson(
-        Loss.SQUARED, inputs.reshape(1, len(weights), -1), jumps, np.zeros_like(jumps), weights, _BATCH
+def _refusal(best: Fidelity, tolerance: float, real: bool) -> FollmerError:
+    advice = "Keep the model itself" if real else "Give real conditions, such as the training table"
+    return FollmerError(
+        f"no generator came close enough to the model: the best was {best.distance:.3f} conditional standard "
+        f"deviations away, with {best.strays:.1%} of its draws astray and quantiles out of order by "
+        f"{best.reversal:.3f}. {advice}; or, to accept a poorer generator, raise the tolerance from "
+        f"{tolerance:g} to about {1.2 * best.needs:.2g}"
     )
+
+
+def _attempts(field: tuple[int, ...]) -> list[Attempt]:
+    """From small to large. Depth is what makes the jump between two modes sharp."""
+    deeper, deepest = ((*field, *field[-1:] * extra)[:MAX_LAYERS] for extra in (1, 2))
+    return [
+        Attempt((16, 16), 6_000, 256, aim=0.2),
+        Attempt((32, 32), 12_000, 256, aim=0.3),
+        Attempt((32, 32, 32), 30_000, 256, aim=0.4),
+        Attempt(deeper, 60_000, 512),
+        Attempt(deepest, 60_000, 1024),
+        Attempt((max(*field, 128),) * len(deepest), 60_000, 1024),
+    ]
 
 
 def _fit(
     lesson: Lesson,
-    hidden: tuple[int, ...],
-    steps: int,
+    teacher: Network,
+    attempt: Attempt,
     key: int,
     settings: Settings,
-    stage: str,
-    progress: Progress,
+    progress: Callable[[float], None],
 ) -> Network:
     _, pairs, targets = lesson.targets.shape
     held, rows = np.split(np.arange(pairs), [min(pairs // 16, 8192)])
     members = [Member(0, key, rows, held)]
-    start = fresh_network(members, lesson.layer_sizes(hidden))
-    start.weights[0][:, :targets] = (
-        TUNE["zscale"] * np.random.default_rng(key).standard_normal((targets, hidden[0])) / targets**0.5
-    )
-    start.weights[0][:, targets:] *= TUNE.get("cscale", 1)
+    fresh = fresh_network(members, lesson.layer_sizes(attempt.hidden))
+    fresh.weights[0][:, targets:] *= 0.3  # the noise matters more than any one feature
+    inherited = _inherit(fresh, teacher)
     # The pairs are exact and plentiful, so the rate just tapers: there is no stall to wait for.
-    schedule = Schedule(TUNE.get("rate", _RATE), steps, round_steps=100, patience=steps)
-    trained = train(lesson, members, start, schedule, settings, lambda done: progress(stage, done))
-    first, *rest = trained.network.weights
-    return replace(trained.network, weights=(np.insert(first, [targets] * TIME_INPUTS, 0, axis=1), *rest))
+    rate = _INHERITED_RATE if inherited else _FRESH_RATE
+    schedule = Schedule(rate, attempt.steps, round_steps=100, patience=attempt.steps)
+    lesson = replace(lesson, batch=attempt.batch)
+    network = train(lesson, members, inherited or fresh, schedule, settings, progress).network
+    # Every back end hands a field the time, which a generator ignores.
+    first = np.insert(network.weights[0], [targets] * TIME_INPUTS, 0, axis=1)
+    return replace(network, weights=(first, *network.weights[1:]))
+
+
+def _inherit(start: Network, teacher: Network) -> Network | None:
+    """`start`, holding the teacher's field at t = 0 in its first units, or `None` if that does not fit.
+
+    There the field is the conditional mean, which can be the hardest part to learn.
+    """
+    extra = len(start.hidden) - len(teacher.hidden)
+    needed = (*teacher.hidden, *teacher.hidden[-1:] * extra)
+    if extra < 0 or any(have < need for have, need in zip(start.hidden, needed, strict=True)):
+        return None
+    targets, weights, biases = teacher.outputs, list(teacher.weights), list(teacher.biases)
+    biases[0] = biases[0] + weights[0][:, targets + 1]  # σ = 1
+    weights[0] = np.delete(weights[0], range(targets, targets + TIME_INPUTS), axis=1)
+    # After a ReLU, an identity layer changes nothing.
+    weights[-1:-1], biases[-1:-1] = [np.eye(needed[-1])[None]] * extra, [np.zeros((1, needed[-1]))] * extra
+    grown = start.select(np.arange(1))  # a copy
+    for own, bias, weight, old_bias in zip(grown.weights, grown.biases, weights, biases, strict=True):
+        _, inputs, outputs = weight.shape
+        own[..., :outputs] = 0
+        own[:, :inputs, :outputs], bias[:, :outputs] = weight, old_bias
+    return grown
 
 
 class _Judge:
@@ -226,7 +219,7 @@ class _Judge:
         noise = rng.standard_normal((len(features), _HELD_DRAWS, targets), np.float32)
         if targets == 1:
             noise = np.concatenate([noise, np.tile(_LEVEL_SCORES[:, None], (len(features), 1, 1))], axis=1)
-        self.batch, self.threads = _in_state_units(teacher, features, noise, threads), threads
+        self.batch, self.threads = in_state_units(teacher, features, noise, threads), threads
         self.transform = Transform.identity(targets, teacher.response.transform.tail)
         self.truth = self._draw(teacher.field, teacher.solver.table, False)[:, :_HELD_DRAWS]
         self.spread = self.truth.std(axis=1, keepdims=True) + 1e-30

@@ -1,0 +1,96 @@
+"""What a generator learns from: conditions, and the teacher's pairs of noise and final state at them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from follmer.engine.backends import Options, make_sampler
+from follmer.engine.location import LocationScale, location_and_scale
+from follmer.engine.model import Model
+from follmer.engine.sampling import condition
+from follmer.errors import FollmerError
+from follmer.kernels.contract import Batch, Flow, Transform
+from follmer.kernels.cpu.stack import Stack
+from follmer.kernels.lesson import BATCH_MULTIPLE, Lesson, Loss
+from follmer.train.outline import made_up_features, outline_of
+
+_PAIRS, _PAIR_VALUES, _DRAWS = 1 << 20, 1 << 26, 8
+_HELD_ROWS = 512
+_REAL_ROWS = 50  # fewer are too few to hold any out
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    """Encoded rows."""
+
+    training: np.ndarray  # (rows, width)
+    trust: np.ndarray  # (rows,), each one's weight
+    held: np.ndarray  # never trained on
+    real: bool  # the held-out rows are the user's, and not made up
+
+
+def choose_conditions(
+    teacher: Model, features: np.ndarray | None, rng: np.random.Generator, threads: int | None
+) -> Conditions:
+    encoder, outlines = teacher.encoder, [teacher.outline] if teacher.outline else []
+    rows = max(min(_PAIRS, _PAIR_VALUES // teacher.field.inputs) // _DRAWS, 128)
+    real = np.zeros((0, encoder.width), np.float32) if features is None else np.asarray(features, np.float32)
+    if real.shape[1:] != (encoder.width,) or not np.isfinite(real).all():
+        raise FollmerError(f"features must be finite and encoded, (rows, {encoder.width}), not {real.shape}")
+    real = real[rng.permutation(len(real))[: rows + _HELD_ROWS]]
+    held, real = np.split(real, [min(len(real) // 5, _HELD_ROWS) if len(real) >= _REAL_ROWS else 0])
+    if len(held):
+        outlines.append(outline_of(real))
+    if not outlines:
+        raise FollmerError(f"this model has no outline of its features; give {_REAL_ROWS} conditions or more")
+
+    # Real rows alone could be learnt by heart, and may cover less than the model does.
+    parts = [real[rng.integers(len(real), size=min(rows // 2, 100 * len(real)))]] if len(real) else []
+    share = (rows - sum(map(len, parts))) // len(outlines)
+    parts += [made_up_features(outline, encoder, share, rng) for outline in outlines]
+    training = rng.permutation(np.concatenate(parts))
+    trust = np.ones(len(training))
+    if not len(held):
+        return Conditions(training, trust, made_up_features(outlines[0], encoder, _HELD_ROWS, rng), False)
+    if stack := teacher.location_scale:
+        # Where the real rows lie on a thin surface, made-up ones miss it, and the folds disagree on them.
+        usual = np.quantile(_disagreement(stack, real[:_HELD_ROWS], threads), 0.95)
+        trust = np.minimum(1, (usual + 0.1) / (_disagreement(stack, training, threads) + 0.1)) ** 2
+    return Conditions(training, trust, held, True)
+
+
+def _disagreement(stack: LocationScale, features: np.ndarray, threads: int | None) -> np.ndarray:
+    """The spread of the folds' locations, in scales: (rows,)."""
+    folds = Stack(stack.network, stack.ramps)
+    outputs = [folds.average(features, range(fold, fold + 1), threads) for fold in range(stack.folds)]
+    location, scale = location_and_scale(np.stack(outputs))
+    return (location.std(axis=0) / np.median(scale, axis=0)).max(axis=1)
+
+
+def in_state_units(teacher: Model, features: np.ndarray, noise: np.ndarray, threads: int | None) -> Batch:
+    """A batch that starts from `noise`, (rows, draws, targets), and is neither shifted nor scaled."""
+    batch = condition(teacher, features, threads)
+    location, scale = np.zeros_like(batch.location), np.ones_like(batch.scale)
+    return replace(batch, location=location, scale=scale, draws=noise.shape[1], noise=noise[None])
+
+
+def teacher_pairs(
+    teacher: Model, conditions: Conditions, rng: np.random.Generator, options: Options
+) -> Lesson:
+    """Inputs are the noise, then the condition. A target is the teacher's final state less the noise."""
+    targets = teacher.targets
+    noise = rng.standard_normal((len(conditions.training), _DRAWS, targets), np.float32)
+    noise[:, 0] *= 1 + 1 / targets  # far quantiles need more pairs than chance would give them
+    batch = in_state_units(teacher, conditions.training, noise, options.threads)
+    flow = Flow(teacher.field, teacher.solver.table, Transform.identity(targets))
+    make_sampler(flow, options, False).draw(batch, states := np.empty((1, *noise.shape)))
+
+    inputs = np.empty((*noise.shape[:2], targets + batch.conditions.shape[2]), np.float32)
+    inputs[..., :targets], inputs[..., targets:] = noise, batch.conditions[0, :, None]
+    jumps = (states - noise).astype(np.float32).reshape(1, -1, targets)
+    # An error counts in units of its condition's spread.
+    variance = states[0].var(axis=1).mean(axis=1)
+    weights = np.repeat(conditions.trust / (variance + 0.25 * np.median(variance) + 1e-30), _DRAWS)
+    weights = (weights / weights.mean()).astype(np.float32)
+    inputs = inputs.reshape(1, len(weights), -1)
+    return Lesson(Loss.SQUARED, inputs, jumps, np.zeros_like(jumps), weights, BATCH_MULTIPLE)
