@@ -1,6 +1,7 @@
 """The hardware and versions behind a result, and the file that records both."""
 
 import json
+import os
 import platform
 import sys
 from datetime import UTC, datetime
@@ -30,6 +31,7 @@ def describe() -> dict[str, Any]:
         "cpu": f"{cpuinfo.get_cpu_info().get('brand_raw', platform.machine())} ({llvm.get_host_cpu_name()})",
         "instruction_sets": [name for name in _INSTRUCTION_SETS if features.get(name)],
         "cores": available_threads(),
+        "load": round(os.getloadavg()[0], 1),  # over the last minute, this run included
         "gpu": _gpu(),
         "versions": {"python": platform.python_version(), "follmer": __version__}
         | {name: installed[name] for name in _LIBRARIES if name in installed},

@@ -38,7 +38,7 @@ def publish(name: str, records: list[Record], tables: str) -> None:
     versions = ", ".join(f"{library} {version}" for library, version in machine["versions"].items())
     hardware = f"{machine['cpu']}, {machine['cores']} cores, with {', '.join(machine['instruction_sets'])}"
     hardware = f"{machine['gpu']}, hosted by {hardware}" if machine["gpu"] else hardware
-    text = f"\nMeasured on {machine['date']}: {hardware}; {versions}.\n\n{tables}"
+    text = f"\nMeasured on {machine['date']}, at load {machine['load']}: {hardware}; {versions}.\n\n{tables}"
     between = re.compile(f"(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", re.DOTALL)
     before, after = between.split(PAGE.read_text(encoding="utf-8"))
     with atomic_write(PAGE) as file:
@@ -80,7 +80,7 @@ def sampling_tables(suite: Suite, records: list[Record]) -> str:
             {"field": record["hidden"], "data": record["table"], "million row-steps a second": _rate(record)}
             for record in copies
         ),
-        f"A default fit against the papers' recipe, on {size}:": (
+        f"A default fit against the papers' recipe, on {suite.plain_rows:,} rows × {suite.draws} draws:": (
             row for pair in recipes for row in _recipe(pair["default"], pair["papers"])
         ),
     }
@@ -93,8 +93,12 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
+def _speed(record: Record) -> float:
+    return record["row_steps"] / record["seconds"]
+
+
 def _rate(record: Record) -> str:
-    return f"{record['row_steps'] / record['seconds'] / 1e6:,.1f}"
+    return f"{_speed(record) / 1e6:,.1f}"
 
 
 def _label(record: Record) -> Row:
@@ -110,7 +114,7 @@ def _rates(race: dict[str, Record]) -> Row:
 
 def _cpu_ratios(suite: Suite, race: dict[str, Record]) -> Row:
     ours = race[suite.half]
-    gains = {name: race[name]["seconds"] / ours["seconds"] for name in suite.peers}
+    gains = {name: _speed(ours) / _speed(race[name]) for name in suite.peers}
     # The targets are for a chip with the bfloat16 instruction.
     applies = ours["settings"]["path"].endswith(suite.half)
     targets = {"plain loop": 8 if ours["hidden"].startswith("64×") else 6}
@@ -123,9 +127,9 @@ def _gpu_ratios(suite: Suite, race: dict[str, Record]) -> Row:
     ours = race[suite.half]
     applies = ours["hidden"] == "64×3"
     row = _label(ours) | {"path": ours["settings"]["path"]}
-    row["row-steps a second"] = judged(ours["row_steps"] / ours["seconds"], "{:.2e}", least=applies * 1.5e10)
+    row["row-steps a second"] = judged(_speed(ours), "{:.2e}", least=applies * 1.5e10)
     for name, target in (("torch.compile", 4), ("plain loop", 10)):
-        row[name] = judged(race[name]["seconds"] / ours["seconds"], "{:.2f}×", least=applies * target)
+        row[name] = judged(_speed(ours) / _speed(race[name]), "{:.2f}×", least=applies * target)
     return row
 
 

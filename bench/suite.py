@@ -24,6 +24,11 @@ class Suite:
     seconds: float = 0.6  # of timed rounds for each benchmark
 
     @property
+    def plain_rows(self) -> int:
+        """The plain loop's batch. On a larger one, page faults slow it and flatter the kernel."""
+        return self.rows // 4
+
+    @property
     def precisions(self) -> tuple[str, str]:
         return self.half, "float32"
 

@@ -68,4 +68,4 @@ def test_multiply_add_peak(measure):
     "case", CASES, ids=lambda case: f"{case.hidden[0]}x{len(case.hidden)}-{case.threads}"
 )
 def test_against_peers(race, case, name):
-    race("peers", case, name)
+    race("peers", replace(case, rows=SUITE.plain_rows) if name == "plain loop" else case, name)

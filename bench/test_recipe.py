@@ -9,9 +9,8 @@ from bench.contenders import peer
 from bench.problems import simulate
 from bench.suite import SUITE
 from bench.workload import check
-from follmer.engine.backends import PAPER_STEPS, Options, prepared, table_for
+from follmer.engine.backends import PAPER_STEPS, Options, prepared
 from follmer.engine.sampling import condition, sample
-from follmer.kernels.contract import Flow
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
@@ -47,38 +46,42 @@ def scores(draws, law, held):
     return {"crps": crps.mean(), "wasserstein": np.abs(ordered - truth).mean()}
 
 
-def facts(law, held, draws):
-    floor = scores(true_draws(law, held, seed=2), law, held)
-    return {"table": "recipe", "law": law, "draws": draws.size, **scores(draws, law, held), "floor": floor}
+def quality(model, options, law, held, features):
+    draws = sample(model, features[:SCORED_ROWS], SUITE.draws, 0, options)[0, ..., 0]
+    return scores(draws, law, held) | {"floor": scores(true_draws(law, held, seed=2), law, held)}
 
 
-def test_default(measure, law):
+@pytest.fixture
+def record(measure, law):
+    def time(run, **facts):
+        measure(run, table="recipe", law=law, draws=SUITE.plain_rows * SUITE.draws, **facts)
+
+    return time
+
+
+def test_default(record, law):
     model, held, features = fitted(law)
     options = Options(backend=SUITE.backend, threads=1 if SUITE.backend == "cpu" else None)
 
-    def run():
-        return sample(model, features, SUITE.draws, 0, options)[0, ..., 0]
+    def run(options=options):
+        return sample(model, features[: SUITE.plain_rows], SUITE.draws, 0, options)
 
-    draws = run()
-    wanted = sample(model, features[:100], SUITE.draws, 0, replace(options, backend="torch"))[0, ..., 0]
-    assert (np.abs(draws[:100] - wanted).mean(axis=1) / wanted.std(axis=1)).mean() < 0.01
+    wanted = run(replace(options, backend="torch"))
+    assert (np.abs(run() - wanted).mean(axis=2) / wanted.std(axis=2)).mean() < 0.01
     flow, sampler = prepared(model, options)
-    how = f"{model.solver.name}, {sampler.path}"
-    measure(run, name="default", how=how, evaluations=len(flow.table), **facts(law, held, draws))
+    scored = quality(model, options, law, held, features)
+    record(
+        run, name="default", how=f"{model.solver.name}, {sampler.path}", evaluations=len(flow.table), **scored
+    )
 
 
-def test_papers_recipe(measure, law):
+def test_papers_recipe(record, law):
     model, held, features = fitted(law, location_scale=False, objective="velocity")
-    table = table_for(model, Options("euler", PAPER_STEPS, closing_step=False))
-    flow = Flow(model.field, table, model.response.transform)
-    batch = replace(condition(model, features), draws=SUITE.draws)
+    options = Options("euler", PAPER_STEPS, closing_step=False, backend="cpu", precision="float32")
+    flow = prepared(model, options)[0]
+    batch = replace(condition(model, features[: SUITE.plain_rows]), draws=SUITE.draws)
     contender = peer("plain loop", flow, batch, threads=1)
     check(contender, flow, batch)
-    draws = contender.out[0, ..., 0].cpu().numpy()
-    measure(
-        contender.run,
-        name="papers",
-        how="euler, plain loop",
-        evaluations=len(table),
-        **facts(law, held, draws),
-    )
+    # The plain loop and the fused kernel compute one map, so the faster one can make the draws to score.
+    scored = quality(model, options, law, held, features)
+    record(contender.run, name="papers", how="euler, plain loop", evaluations=len(flow.table), **scored)
