@@ -77,7 +77,7 @@ def search(choices: dict[str, tuple[Any, ...]], runner: Callable[[Tuning], Calla
         return min(timeit.repeat(runner(tuning), number=1, repeat=3)[1:])
 
     def descend(precision: str) -> Tuning:
-        best = Tuning(**{name: values[0] for name, values in choices.items()} | {"precision": precision})
+        best = replace(Tuning(**{name: values[0] for name, values in choices.items()}), precision=precision)
         for name, values in choices.items():
             if name != "precision":
                 best = min((replace(best, **{name: value}) for value in values), key=seconds)
@@ -105,5 +105,9 @@ def _as_graph(run: Callable[[], None]) -> Callable[[], None]:
         run()  # compiles and tunes, which a capture forbids
     with torch.cuda.graph(graph, stream=stream):
         run()
-    # The graph holds only addresses, so the tensors that `run` refers to must outlive it.
-    return lambda owner=run: graph.replay()
+
+    # The graph holds only addresses. Keeping `run` keeps the tensors behind them.
+    def replay(owner: object = run) -> None:
+        graph.replay()
+
+    return replay

@@ -13,7 +13,7 @@ PEAK_FLOPS = 2 * _ITERATIONS * TILE * LANES
 
 
 @numba.njit
-def _multiply_add(one: float, iterations: int) -> float:
+def _multiply_add(one: np.float32, iterations: int) -> float:
     """Each sum is a factor of its own next value, so the compiler can neither hoist nor merge them."""
     s0, s1, s2, s3 = splat(0.0), splat(1.0), splat(2.0), splat(3.0)
     for _ in range(iterations):

@@ -85,8 +85,7 @@ def compiled_loop(flow: Flow, device: str, tuning: Tuning) -> Solve:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     torch._inductor.config.freezing = True
     module = _Step(flow, getattr(torch, tuning.precision)).to(device).eval()
-    options = {"max_autotune": tuning.autotuned}
-    step = torch.compile(module, fullgraph=True, dynamic=False, options=options)
+    step = torch.compile(module, fullgraph=True, dynamic=False, options={"max_autotune": tuning.autotuned})
     _, condition_weights, biases = (torch.tensor(part, device=device) for part in first_layer(flow))
     sizes = torch.tensor(flow.table[:, STEP_SIZE, None], dtype=torch.float32, device=device)
     steps = [(bias.clone(), size.clone()) for bias, size in zip(biases, sizes, strict=True)]

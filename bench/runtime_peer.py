@@ -1,13 +1,14 @@
 """The same Euler steps in ONNX Runtime. One graph holds all the steps, to spare it Python's calls."""
 
 import os
+from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
 import torch
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bench.peers import STEP_SIZE, Solve, Tuning, first_layer
 from follmer.kernels.contract import Flow
@@ -15,13 +16,14 @@ from follmer.kernels.contract import Flow
 
 def euler_graph(flow: Flow, hoisted: bool) -> ModelProto:
     """From `noise`, (n, 1), and `conditions`, (n, features), to the final state."""
-    nodes, constants = [], []
+    nodes: list[NodeProto] = []
+    constants: list[TensorProto] = []
 
     def constant(array: np.ndarray) -> str:
         constants.append(numpy_helper.from_array(np.asarray(array, np.float32), f"c{len(constants)}"))
         return constants[-1].name
 
-    def node(kind: str, *inputs: str, **attributes: float) -> str:
+    def node(kind: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(kind, inputs, [f"v{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
 

@@ -7,7 +7,8 @@ AdamW and the running average of the weights.
 import itertools
 import math
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ def _activation(lesson: Lesson) -> nn.Module:
 def _torch_steps(
     lesson: Lesson,
     network: Forward,
-    parameters: Sequence[torch.Tensor],
+    parameters: list[torch.Tensor],
     pool: np.ndarray,
     stack: tuple[int, ...],
 ) -> list[np.ndarray]:
@@ -135,7 +136,7 @@ def measure(network: str, batch: int, count: int, threads: int) -> Record:
 
     seconds = dict.fromkeys(FITS, math.inf)
     for name in list(FITS) * ROUNDS:  # interleaved, so that a slow spell falls on all alike
-        took = timeit.timeit(lambda fit=FITS[name]: fit(lesson, members, start, threads), number=1)
+        took = timeit.timeit(partial(FITS[name], lesson, members, start, threads), number=1)
         seconds[name] = min(seconds[name], took)
     shape = {"network": network, "batch": batch, "members": count, "threads": threads}
     return shape | {"steps": STEPS, "seconds": seconds}
