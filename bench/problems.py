@@ -74,3 +74,42 @@ SHAPES: dict[str, Callable[[int, np.random.Generator], np.ndarray]] = {
     "rings": _rings,
     "Swiss roll": _swiss_roll,
 }
+
+
+@dataclass(frozen=True)
+class Regression:
+    """`y = mean(X) + noise`, for confidence intervals. `mean` takes the features as (columns, rows)."""
+
+    columns: int
+    uniform: bool  # the features are uniform on [0, 1], or else standard normal
+    mean: Callable[[np.ndarray], np.ndarray]
+    noise: Callable[[np.ndarray, np.random.Generator], np.ndarray] = lambda x, rng: rng.normal(size=x.shape[1])
+
+    def draw(self, rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """X, y and the true mean."""
+        X = rng.random((rows, self.columns)) if self.uniform else rng.normal(size=(rows, self.columns))
+        return X, self.mean(X.T) + self.noise(X.T, rng), self.mean(X.T)
+
+
+_LINEAR = np.random.default_rng(0).uniform(-1, 1, 11)
+
+
+def _ten_two(x: np.ndarray) -> np.ndarray:
+    waves = 2 * np.sin(np.pi * (x[3] + 2 * x[4])) - 5 * np.abs(x[5] - 0.5)
+    return 3 * x[0] + 4 * (x[1] - 0.5) ** 2 - x[2] ** 2 + waves + np.exp(x[6:].sum(axis=0) / 10)
+
+
+def _ten_three(x: np.ndarray) -> np.ndarray:
+    return sum(np.sin(2 * a + b) + (np.cos(c) + d**2) * e / 2 for a, b, c, d, e in (x[:5], x[5:])) / 2
+
+
+# The Deep Bootstrap paper's section 4.
+BOOTSTRAP_PROBLEMS = {
+    "5-D (I)": Regression(
+        5, True, lambda x: (2 * x[0] - x[1] + 1) ** 2 + np.abs(x[2] - 5) + np.exp(x[3] + x[4] / 2)
+    ),
+    "5-D (II)": Regression(5, False, lambda x: (2 * x[0] - 1) ** 2 - x[1] ** 3 + np.exp(x[2:].sum(axis=0) / 10)),
+    "10-D (I)": Regression(10, False, lambda x: _LINEAR[:10] @ x + _LINEAR[10]),
+    "10-D (II)": Regression(10, True, _ten_two),
+    "10-D (III)": Regression(10, False, _ten_three),
+}

@@ -7,18 +7,19 @@ import numpy as np
 
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import LOG_SCALE_LIMIT, Ramps
+from follmer.kernels.lesson import LOG_SCALE_LIMIT, Ramps, bent
 
 SUMMARY_LIMIT = 8.0  # the field's inputs stay small, which half precision needs
 
 
 @dataclass(frozen=True, eq=False)
 class LocationScale:
-    """A row's summary is the mean over folds of the network's outputs: each target's μ, then each log s."""
+    """A row's summary is the mean over folds of the network's outputs: one for each μ, then each log s."""
 
     network: Network  # SiLU; member `replicate·folds + fold`
     folds: int
     ramps: Ramps
+    reach: np.ndarray  # (targets,), float64; see `lesson.bent`
     summary_centre: np.ndarray  # (replicates, 2·targets), float32
     summary_spread: np.ndarray  # likewise
 
@@ -40,11 +41,11 @@ class LocationScale:
         return out
 
 
-def location_and_scale(summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def location_and_scale(summary: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """μ and s in float64, each (..., targets)."""
     targets = summary.shape[-1] // 2
     log_scale = summary[..., targets:].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
-    return summary[..., :targets].astype(np.float64), np.exp(log_scale, dtype=np.float64)
+    return bent(summary[..., :targets].astype(np.float64), reach), np.exp(log_scale, dtype=np.float64)
 
 
 # Packed weights suit one chip, so they stay out of the model and of its pickles.

@@ -22,7 +22,7 @@ from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
 from follmer.errors import FollmerError
-from follmer.kernels.contract import TABLE_COLUMNS, TIME_INPUTS, Network, Transform
+from follmer.kernels.contract import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
 from follmer.kernels.lesson import Ramps
 from follmer.tables.encoder import Encoder
 
@@ -61,6 +61,7 @@ def model_bytes(model: Model) -> bytes:
     arrays |= _named("transform", response.transform) | _layers("field", model.field)
     if stack is not None:
         arrays |= _named("ramps", stack.ramps) | _layers("location", stack.network)
+        arrays["location.reach"] = stack.reach
         arrays |= {"summary.centre": stack.summary_centre, "summary.spread": stack.summary_spread}
     if model.conformal_scores is not None:
         arrays["conformal.scores"] = model.conformal_scores
@@ -185,7 +186,9 @@ def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -
         for name in ("centre", "spread")
     )
     _require((spread > 0).all(), "summary.spread is not positive")
-    return LocationScale(network, folds, Ramps(columns, low, high, centre), middle, spread)
+    reach = _array(arrays, "location.reach", np.float64, field.outputs)
+    _require(((reach >= 0) & (reach <= TAIL_REACH)).all(), "location.reach is out of range")
+    return LocationScale(network, folds, Ramps(columns, low, high, centre), reach, middle, spread)
 
 
 def _outline(arrays: Arrays, features: int) -> Outline:

@@ -43,7 +43,8 @@ def condition(model: Model, features: np.ndarray, threads: int | None = None) ->
         location, scale = np.zeros(shape), np.ones(shape)
     else:
         summary = stack.summarise(features, threads)
-        conditions, (location, scale) = stack.conditions(features, summary), location_and_scale(summary)
+        conditions = stack.conditions(features, summary)
+        location, scale = location_and_scale(summary, stack.reach)
     keys = np.zeros(model.replicates, np.uint64)
     return Batch(conditions, response.offset + response.unit * location, response.unit * scale, 1, keys)
 

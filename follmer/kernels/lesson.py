@@ -2,12 +2,13 @@
 
 A trainer holds a stack of MLPs, which share nothing but their shape. One step of one member is:
 
-1. Draw `batch` examples. Example `i` of step `n` takes its Philox words, under the member's key, from
-   the counters `(i, n, 0, 0)`, which give the row and the time, and `(i, n, 1 + d, 0)`, which give
-   target `d` a normal (the first of `box_muller`'s pair) and, from the third word, its jitter.
-   The row is `train_rows[word₀ · len(train_rows) >> 32]`, and `y = target + width·(uniform − ½)`.
-2. Take the gradient of the mean of `weight · loss`, with the loss summed over targets.
-3. Apply AdamW, then move the averaged weights towards the new ones by `blend`.
+1. Take the next `batch` of `train_rows`, going round and round. Whole passes cancel most of the noise that
+   rows drawn at random would leave in the averaged weights.
+2. Make their noise. Under the member's key, example `i` of step `n` takes its time from the first Philox
+   word of the counter `(i, n, 0, 0)`. For target `d`, the counter `(i, n, 1 + d, 0)` gives a normal (the
+   first of `box_muller`'s pair) and, from the third word, `y = target + width·(uniform − ½)`.
+3. Take the gradient of the mean of `weight · loss`, with the loss summed over targets.
+4. Apply AdamW and then the lasso, and move the averaged weights towards the new ones by `blend`.
 
 The held-out loss is the weighted mean under the averaged weights. Its example `i` is `held_rows[i]`, with
 the counters `(i, 0, ·, 1)`, so every evaluation sees the same noise.
@@ -25,10 +26,20 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
 BATCH_MULTIPLE = 64
 # Keeps exp(log s) and the standardised error finite while a fit is far off.
 LOG_SCALE_LIMIT = 15.0
+BEND = 1.0
+
+
+def bent(output: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """μ from the network's output. It grows exponentially from ±BEND for a stretch `reach`, which may be 0.
+
+    A network extrapolates along straight lines. The bend lets it follow a heavy-tailed mean.
+    """
+    excess = (np.abs(output) - BEND).clip(0, reach)
+    return output + np.copysign(np.expm1(excess) - excess, output)
 
 
 class Loss(IntEnum):
-    CRPS = 0  # SiLU; the outputs are μ, then log s, of a Gaussian for each target
+    CRPS = 0  # SiLU; the outputs give μ (see `bent`), then log s, of a Gaussian for each target
     FIELD = 1  # ReLU; z, t and σ come before the inputs, and the output's squared error is taken from u
     SQUARED = 2  # ReLU; the output's squared error from y
 
@@ -65,7 +76,7 @@ class Ramps:
 class Member:
     dataset: int  # its place along the lesson's first axis
     key: int  # a uint64 Philox key
-    train_rows: np.ndarray  # int64
+    train_rows: np.ndarray  # int64, shuffled
     held_rows: np.ndarray  # int64; a row may repeat, to average the noise
 
 
@@ -80,8 +91,9 @@ class Lesson:
     weights: np.ndarray  # (rows,)
     batch: int  # a multiple of BATCH_MULTIPLE
     decay: float = 0.0  # a step multiplies the weights by 1 − rate·decay
+    lasso: float = 0.0  # a step moves the weights of `inputs` and `ramps` up to rate·lasso towards zero
     ramps: Ramps = field(default_factory=Ramps)
-    ramp_rate: float = 1.0  # multiplies the rate for the ramps' weights
+    reach: float | np.ndarray = 0.0  # one, or one a target; see `bent`
     time: TimeLaw = field(default_factory=TimeLaw)
 
     def layer_sizes(self, hidden: tuple[int, ...]) -> list[int]:

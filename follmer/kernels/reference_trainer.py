@@ -7,7 +7,7 @@ import torch
 
 from follmer.kernels import noise
 from follmer.kernels.contract import Network
-from follmer.kernels.lesson import BETA_1, BETA_2, EPSILON, LOG_SCALE_LIMIT, Lesson, Loss, Member
+from follmer.kernels.lesson import BEND, BETA_1, BETA_2, EPSILON, LOG_SCALE_LIMIT, Lesson, Loss, Member
 from follmer.kernels.reference import forward
 
 _HELD_ROWS = 4096  # evaluated at once, to bound the activations
@@ -35,14 +35,15 @@ class ReferenceTrainer:
         self.parameters = self._tensor(np.hstack([part.reshape(len(members), -1) for part in parts]))
         self.averaged, self.best = self.parameters.clone(), self.parameters.clone()
         self.first, self.second = torch.zeros_like(self.parameters), torch.zeros_like(self.parameters)
-        self.relative_rates = torch.ones_like(self.parameters[:1])
-        self._layers(self.relative_rates)[0][0][:, start.inputs - len(ramps) :] = lesson.ramp_rate
+        self.lasso = torch.zeros_like(self.parameters[:1])
+        self._layers(self.lasso)[0][0][:, start.inputs - len(ramps) - lesson.inputs.shape[2] :] = lesson.lasso
+        self.reach = self._tensor(np.asarray(lesson.reach, np.float32))
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
         state = (self.parameters, self.first, self.second, self.averaged)
         chosen, members = self._tensor(active), [self.members[number] for number in active]
         parameters, first, second, averaged = updated = [part[chosen] for part in state]
-        rate = self._tensor(rates.astype(np.float32))[:, None] * self.relative_rates
+        rate = self._tensor(rates.astype(np.float32))[:, None]
         for step in steps:
             gradient = self.gradient(parameters, members, step)
             first.lerp_(gradient, 1 - BETA_1)
@@ -51,6 +52,7 @@ class ReferenceTrainer:
             parameters -= rate * (
                 first / (1 - BETA_1 ** (step + 1)) / spread + self.lesson.decay * parameters
             )
+            parameters -= parameters.clamp(-rate * self.lasso, rate * self.lasso)
             averaged.lerp_(parameters, blend)
         for part, value in zip(state, updated, strict=True):
             part[chosen] = value
@@ -66,10 +68,8 @@ class ReferenceTrainer:
 
     def gradient(self, parameters: torch.Tensor, members: list[Member], step: int) -> torch.Tensor:
         words = self._words(members, np.arange(self.lesson.batch), step, held=False)
-        pools = [member.train_rows for member in members]
-        rows = np.stack(
-            [pool[word * len(pool) >> 32] for pool, word in zip(pools, words[0][..., 0], strict=True)]
-        )
+        places = step * self.lesson.batch + np.arange(self.lesson.batch)
+        rows = np.stack([member.train_rows[places % len(member.train_rows)] for member in members])
         with torch.enable_grad():
             leaf = parameters.detach().requires_grad_()
             return torch.autograd.grad(self._losses(leaf, members, rows, words).mean(1).sum(), leaf)[0]
@@ -111,11 +111,15 @@ class ReferenceTrainer:
         x = torch.cat([x, ((x[..., columns] - low) / (high - low)).clamp(0, 1) - centre], dim=-1)
 
         if self.lesson.loss == Loss.CRPS:
-            outputs = forward(*self._layers(parameters), x, torch.nn.functional.silu)
-            return (weight * gaussian_crps(y, *outputs.chunk(2, dim=-1))).sum(-1)
+            output, log_scale = forward(*self._layers(parameters), x, torch.nn.functional.silu).chunk(
+                2, dim=-1
+            )
+            excess = (output.abs() - BEND).relu().clamp(max=self.reach)
+            mean = output + output.sign() * (excess.expm1() - excess)
+            return (weight * gaussian_crps(y, mean, log_scale)).sum(-1)
         if self.lesson.loss == Loss.FIELD:
             law = self.lesson.time
-            drawn = law.low + (law.high - law.low) * self._tensor(noise.uniform(words[1][..., :1]))
+            drawn = law.low + (law.high - law.low) * self._tensor(noise.uniform(words[0][..., :1]))
             t, sigma = (drawn.sin(), drawn.cos()) if law.angle else (drawn, (1 - drawn * drawn).sqrt())
             w = self._tensor(noise.box_muller(words[0][..., 1:], words[1][..., 1:])[0])
             x, y = torch.cat([t * y + sigma * w, t, sigma, x], dim=-1), sigma * y - t * w

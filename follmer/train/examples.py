@@ -8,7 +8,7 @@ from follmer.errors import FollmerError
 from follmer.kernels.lesson import Member
 from follmer.kernels.noise import Stream, philox, stream_keys
 
-_HELD_EXAMPLES = 16384  # more held-out rows than this would cost time and change no decision
+_HELD_EXAMPLES = 32768  # more held-out rows than this would cost time and change no decision
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,9 @@ class Examples:
         return self.generator(purpose).permutation(groups.max() + 1)[groups]
 
     def splits(self, held: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Training and held-out row numbers from (folds, rows) flags. A lone row serves as both."""
-        order = self.generator(0).permutation(self.rows)
-        return [(np.flatnonzero(~flags | flags.all()), order[flags[order]]) for flags in held]
+        """Shuffled training and held-out row numbers from (folds, rows) flags. A lone row serves as both."""
+        rng = self.generator(0)
+        return [
+            (rng.permutation(np.flatnonzero(~flags | flags.all())), rng.permutation(np.flatnonzero(flags)))
+            for flags in held
+        ]

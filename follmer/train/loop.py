@@ -14,7 +14,7 @@ from follmer.kernels.lesson import Lesson, Member, Trainer
 from follmer.train.settings import Settings
 
 _CUT, _CUTS = 0.3, 2  # a stall multiplies the rate by _CUT; the one after _CUTS of them ends the training
-_GAIN = 2e-4  # the least relative fall in the loss that counts as progress
+_GAIN = 1e-4  # the least relative fall in the loss that counts as progress
 _DIVERGED = 100.0  # a loss this many times the starting one
 
 
@@ -23,7 +23,7 @@ class Schedule:
     rate: float
     max_steps: int
     round_steps: int = 50
-    patience: int = 3  # rounds without progress that make a stall; more late in a long run
+    patience: int = 300  # steps without progress that make a stall; more late in a long run
     # Members come in teams that stop together, on the mean loss of each team's first `judges`.
     team: int = 1
     judges: int = 1
@@ -104,7 +104,7 @@ def train(
         better = running[loss < best[running]]
         best[better], best_step[better] = latest[better], step
         trainer.keep(teams[better].ravel())
-        stalled = running[step - changed[running] >= max(schedule.patience * length, step / 5)]
+        stalled = running[step - changed[running] >= max(schedule.patience, 3 * length, step / 5)]
         changed[stalled], cuts[stalled] = step, cuts[stalled] + 1
         running = running[(cuts[running] <= _CUTS) & (loss < _DIVERGED * initial[running])]
         progress(max(step / schedule.max_steps, float(cuts.mean()) / (_CUTS + 1)))

@@ -67,14 +67,14 @@ def random_lesson(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps
     if ramps:
         edges = np.float32([-1, -0.5, 0.25, 1, 0, 2])
         low, high = edges[[0, 1, 2, 4]], edges[[1, 2, 3, 5]]
-        fields |= {"ramps": Ramps(np.array([0, 0, 0, 3]), low, high, abs(draw(4))), "ramp_rate": 0.5}
+        fields |= {"ramps": Ramps(np.array([0, 0, 0, 3]), low, high, abs(draw(4)))}
     lesson = Lesson(
         loss,
         inputs=draw(members, rows, features),
         targets=draw(members, rows, targets),
         widths=abs(draw(members, rows, targets)),
         weights=abs(draw(rows)),
-        **{"batch": 128, "decay": 0.1} | fields,
+        **{"batch": 128, "decay": 0.1, "lasso": 0.3, "reach": np.linspace(0, 0.5, targets)} | fields,
     )
     keys = stream_keys(0, Stream.TRAINING, range(members)).tolist()
     splits = [np.split(rng.permutation(rows), [rows - 70 - number]) for number in range(members)]

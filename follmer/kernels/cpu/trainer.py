@@ -27,6 +27,7 @@ class CpuTrainer:
         self.state[:, _PARAMETERS] = self.state[:, _AVERAGED] = self.best
         time = lesson.time
         self.law = np.array([time.low, time.high, time.angle, time.times_t, time.over_variance], np.float64)
+        self.reach = np.full(lesson.targets.shape[2], lesson.reach, np.float32)
         self.held_weights = np.array([lesson.weights[m.held_rows].sum(dtype=np.float64) for m in members])
         rows = 4 + lesson.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
         self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
@@ -38,12 +39,12 @@ class CpuTrainer:
             member = self.members[active[place]]
             KERNEL(
                 self.state[active[place]], layout.size, layout.shape, layout.layers, layout.outputs,
-                layout.spans, layout.ramps, int(lesson.loss), self.law,
+                layout.spans, layout.ramps, int(lesson.loss), self.law, self.reach,
                 lesson.inputs[member.dataset % len(lesson.inputs)], lesson.inputs.shape[2],
                 lesson.targets[member.dataset], lesson.widths[member.dataset], lesson.targets.shape[2],
                 lesson.weights, member.train_rows, len(member.train_rows), member.held_rows, len(member.held_rows),
                 member.key, lesson.batch, steps.start, steps.stop,
-                float(rates[place]), float(lesson.ramp_rate), float(lesson.decay), float(blend),
+                float(rates[place]), float(lesson.decay), float(lesson.lasso), float(blend),
                 sums[place:], aligned_zeros(self.scratch_size),
             )  # fmt: skip
 

@@ -3,6 +3,7 @@
 from follmer.kernels.cpu.chip import CHUNK, LANES, TILE
 from follmer.kernels.cpu.layout import ACTIVATIONS, BIAS, ENTRY, TERMS, UNITS, WEIGHTS
 from follmer.kernels.cpu.source.forward import active_ramp, ramp_weights
+from follmer.kernels.cpu.source.functions import clip
 from follmer.kernels.cpu.source.lanes import (
     Floats,
     Longs,
@@ -128,17 +129,18 @@ def settle_ramps(gradient: Floats, landed: Floats, shape: Longs, spans: Longs, r
 @routine
 def adam(
     parameters: Floats, first: Floats, second: Floats, averaged: Floats, gradient: Floats,
-    start: int, stop: int, step: int, rate: float, decay: float, blend: float,
+    start: int, stop: int, step: int, rate: float, decay: float, lasso: float, blend: float,
 ) -> None:  # fmt: skip
     """Update entries `start` to `stop`, and clear their gradient."""
     stride, unbias = rate / (1 - BETA_1 ** (step + 1)), 1 / (1 - BETA_2 ** (step + 1))
+    pull = max(rate * lasso, _NEGLIGIBLE)
     for cell in range(start, stop, LANES):
         slope = load(gradient, cell)
         mean = fma(load(first, cell), BETA_1, slope * (1 - BETA_1))
         square = fma(load(second, cell), BETA_2, fma(slope, slope, _NEGLIGIBLE) * (1 - BETA_2))
         move = mean / (sqrt(square * unbias) + EPSILON)
         value = fma(move, -stride, load(parameters, cell) * (1 - rate * decay))
-        value = where(splat(_NEGLIGIBLE) > absolute(value), 0.0, value)
+        value = value - clip(value, -pull, pull)
         average = load(averaged, cell)
         average = fma(value - average, blend, average)
         store(first, cell, where(splat(_NEGLIGIBLE) > absolute(mean), 0.0, mean))
