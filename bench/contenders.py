@@ -52,6 +52,7 @@ def peer(name: str, flow: Flow, batch: Batch, threads: int) -> Contender:
         contender = peers.as_contender(solver(tuning), flow, part, device, tuning, threads)
         return replace(contender, run=_finishing(_as_graph(contender.run)))
 
+    torch.compiler.reset()  # earlier fields' code would count against the limit on recompiling
     trial = rows_of(batch, slice(0, 2 * max(SUITE.chunks)))
     return build(search(_choices(name, threads), lambda tuning: build(tuning, trial).run), batch)
 

@@ -82,7 +82,6 @@ class _Step(torch.nn.Module):
 
 def compiled_loop(flow: Flow, device: str, tuning: Tuning) -> Solve:
     """Shapes are static and weights are frozen, so that inductor can pack them and fuse each ReLU."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     torch._inductor.config.freezing = True
     module = _Step(flow, getattr(torch, tuning.precision)).to(device).eval()
     step = torch.compile(module, fullgraph=True, dynamic=False, options={"max_autotune": tuning.autotuned})
@@ -140,7 +139,7 @@ def as_contender(
     location, scale = (
         torch.tensor(part[0, :, None], device=device) for part in (batch.location, batch.scale)
     )
-    noise = torch.empty(batch.rows, batch.draws, 1, device=device)
+    noise = torch.zeros(batch.rows, batch.draws, 1, device=device)
     out = torch.empty_like(noise, dtype=torch.float64)
 
     @torch.no_grad()
@@ -157,4 +156,7 @@ def as_contender(
         noise.normal_()
         run_pieces(run_chunk, range(0, batch.rows, tuning.chunk), tuning.workers)
 
+    if tuning.workers > 1:  # inductor's settings belong to this thread, so compiling must happen here
+        torch.set_num_threads(threads // tuning.workers)
+        run_chunk(0)
     return Contender(run, out[None], tuning.precision != "float32", noise[None], asdict(tuning))

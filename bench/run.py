@@ -78,7 +78,13 @@ def main() -> int:
 
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as file:
         environment["FOLLMER_BENCH_RECORDS"] = file.name
-        arguments = ["bench", "--benchmark-quiet", "--tb=short", "--disable-warnings"]
+        arguments = [
+            "bench",
+            "--benchmark-quiet",
+            "--tb=short",
+            "--show-capture=stderr",
+            "--disable-warnings",
+        ]
         passed &= run_pytest(arguments, environment, start + _GPU_SECONDS if on_card else None)
         records = [json.loads(line) for line in file]
     tables = sampling_tables(SUITES[name], records)

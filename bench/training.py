@@ -9,6 +9,7 @@ import math
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ def _activation(lesson: Lesson) -> nn.Module:
 def _torch_steps(
     lesson: Lesson,
     network: Forward,
-    parameters: list[torch.Tensor],
+    parameters: list[Any],
     pool: np.ndarray,
     stack: tuple[int, ...],
 ) -> list[np.ndarray]:
