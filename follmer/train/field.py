@@ -4,17 +4,16 @@ Scouts, each with a fold held out, decide when to stop. The field that is kept f
 on all the rows, so no data is lost to early stopping.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from follmer.engine.path import time_law
-from follmer.kernels.lesson import Lesson, Loss
+from follmer.kernels.lesson import Lesson, Loss, Member
 from follmer.train.examples import Examples
 from follmer.train.loop import Schedule, Trained, fresh_network, train
-from follmer.train.recipes import Recipe
-from follmer.train.settings import Settings
+from follmer.train.recipes import Recipe, Stage, best_recipe
+from follmer.train.settings import Progress, Settings
 
 RECIPES = (Recipe("sparse", decay=0.05, lasso=1.0), Recipe("exact", decay=0.05))
 
@@ -31,20 +30,32 @@ def field_lesson(examples: Examples, conditions: np.ndarray, recipe: Recipe, obj
     return recipe.applied(replace(lesson, time=time_law(objective)))
 
 
-def fit_field(
-    examples: Examples, lesson: Lesson, settings: Settings, progress: Callable[[float], None]
-) -> Trained:
+def field_members(examples: Examples, scouts: int = 0) -> list[Member]:
+    """The scouts, then the field that is kept, whose few held-out rows only show that it stays finite."""
     cells = examples.cells(_PURPOSE)
     folds = min(_FOLDS, cells.max() + 1)
-    scouts = min(folds, -(-_JUDGED_ROWS * folds // examples.rows))
-    held = np.vstack([cells % folds == np.arange(scouts)[:, None], np.ones(examples.rows, bool)])
-    *judged, (every_row, _) = examples.splits(held)
-    splits = [(rows, np.tile(out, -(-_HELD_EXAMPLES // (scouts * len(out))))) for rows, out in judged]
-    members = examples.members([*splits, (every_row, every_row[:64])], _PURPOSE)
+    held = np.vstack([np.ones(examples.rows, bool), cells % folds == np.arange(min(scouts, folds))[:, None]])
+    (every_row, _), *judged = examples.splits(held)
+    splits = [(rows, np.tile(out, -(-_HELD_EXAMPLES // (len(judged) * len(out))))) for rows, out in judged]
+    return examples.members([*splits, (every_row, every_row[:256])], _PURPOSE)
+
+
+def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, progress: Progress) -> Stage:
+    members = field_members(examples, scouts=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
     steps = settings.max_steps or _STEPS
-    schedule = Schedule(
-        settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, team=scouts + 1, judges=scouts
-    )
-    start = fresh_network(members, lesson.layer_sizes(settings.hidden))
-    trained = train(lesson, members, start, schedule, settings, progress)
-    return replace(trained, network=trained.network.select(np.arange(scouts, len(members), scouts + 1)))
+    schedule = Schedule(settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, judges=len(members) - 1)
+
+    def trial(recipe: Recipe) -> Trained:
+        lesson, number = field_lesson(examples, conditions, recipe, settings.objective), RECIPES.index(recipe)
+        start = fresh_network(members, lesson.layer_sizes(settings.hidden))
+        trained = train(
+            lesson,
+            members,
+            start,
+            schedule,
+            settings,
+            lambda done: progress("field", (number + done) / len(RECIPES)),
+        )
+        return replace(trained, network=trained.network.select(slice(-1, None)))
+
+    return best_recipe(RECIPES, trial)

@@ -1,64 +1,69 @@
 """From a prepared table to a fitted model."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.location import location_and_scale
 from follmer.engine.model import Model, Solver
 from follmer.engine.path import time_law, trained_range
-from follmer.engine.response import Response, compress_tails
+from follmer.engine.response import Response
 from follmer.engine.solvers import generator_table
 from follmer.tables.training import TrainingSet
 from follmer.train.examples import Examples
-from follmer.train.field import RECIPES, field_lesson, fit_field
-from follmer.train.location import CrossFit, fit_location
-from follmer.train.loop import Trained
+from follmer.train.field import fit_field
+from follmer.train.location import fit_location
 from follmer.train.outline import outline_of
-from follmer.train.recipes import Recipe, best_recipe
+from follmer.train.recipes import Stage
+from follmer.train.residuals import residual_examples
 from follmer.train.response import learn_response, standard_intervals
 from follmer.train.settings import Progress, Settings, silent
 from follmer.train.steps import choose_solver
 
 
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: Model
+    location: Stage | None
+    field: Stage
+
+
 def fit_model(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Model:
+    return fit_stages(data, settings, seed, progress).model
+
+
+def fit_stages(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Fit:
     response = learn_response(data, settings)
     examples = examples_of(data, response, data.targets[None], seed)
-    stages: dict[str, tuple[Recipe, Trained]] = {}
-    stack, conditions = None, examples.features[None]
+    location, stack, conditions = None, None, examples.features[None]
     if settings.location_scale:
-        recipe, trained, crossed = fit_location(examples, settings, progress)
-        stages["location and scale"], stack = (recipe, trained), crossed.stack
-        conditions = stack.conditions(examples.features, crossed.summary)
-        examples = residual_examples(examples, crossed, response.transform.tail)
+        location, crossed = fit_location(examples, settings, progress)
+        stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
+        examples = residual_examples(examples, crossed, response)
+    field = fit_field(examples, conditions, settings, progress)
 
-    def field_trial(recipe: Recipe) -> Trained:
-        lesson, number = field_lesson(examples, conditions, recipe, settings.objective), RECIPES.index(recipe)
-        return fit_field(
-            examples, lesson, settings, lambda done: progress("field", (number + done) / len(RECIPES))
-        )
-
-    stages["field"] = best_recipe(RECIPES, field_trial)
-
-    record: dict[str, Any] = {
-        "rows": examples.rows,
-        "rows_without_target": data.rows_without_target,
-        "seed": seed,
-        "recipes": {stage: recipe.name for stage, (recipe, _) in stages.items()},
-        "curves": {stage: trained.curve for stage, (_, trained) in stages.items()},
-    }
-    time_range = trained_range(time_law(settings.objective))
-    unchosen = Solver("generator", 1, generator_table(), False, 0.0)
-    field = stages["field"][1].network
+    stages = {name: stage for name, stage in (("location and scale", location), ("field", field)) if stage}
     model = Model(
-        "flow", data.encoder, response, stack, field, settings.objective, time_range, unchosen, record
+        kind="flow",
+        encoder=data.encoder,
+        response=response,
+        location_scale=stack,
+        field=field.trained.network,
+        objective=settings.objective,
+        time_range=trained_range(time_law(settings.objective)),
+        solver=Solver("generator", 1, generator_table(), False, 0.0),  # until one is chosen below
+        record={
+            "rows": examples.rows,
+            "rows_without_target": data.rows_without_target,
+            "seed": seed,
+            "recipes": {name: stage.recipe.name for name, stage in stages.items()},
+            "curves": {name: stage.trained.curve for name, stage in stages.items()},
+        },
+        outline=outline_of(data.features),
     )
-    model = replace(model, outline=outline_of(data.features))
     progress("solver", 0.0)
     model = replace(model, solver=choose_solver(model, data.features, seed, settings.threads))
     progress("solver", 1.0)
-    return model
+    return Fit(model, location, field)
 
 
 def examples_of(data: TrainingSet, response: Response, y: np.ndarray, seed: int) -> Examples:
@@ -66,16 +71,4 @@ def examples_of(data: TrainingSet, response: Response, y: np.ndarray, seed: int)
     weights = np.ones(len(data.features)) if data.weights is None else data.weights / data.weights.mean()
     return Examples(
         data.features, *standard_intervals(response, y), weights.astype(np.float32), data.groups, seed
-    )
-
-
-def residual_examples(examples: Examples, crossed: CrossFit, tail: float) -> Examples:
-    """The same rows, with the field's targets: out-of-fold residuals in units of the scale."""
-    location, scale = location_and_scale(crossed.summary, crossed.stack.reach)
-    low, high = (
-        compress_tails((examples.targets + side * examples.widths - location) / scale * crossed.shrink, tail)
-        for side in (-0.5, 0.5)
-    )
-    return replace(
-        examples, targets=((low + high) / 2).astype(np.float32), widths=(high - low).astype(np.float32)
     )

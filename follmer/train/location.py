@@ -6,6 +6,8 @@ much, each row is held out of two folds: their disagreement is the part that ave
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,27 +16,44 @@ import numpy as np
 from follmer.engine.location import LocationScale, location_and_scale
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import Lesson, Loss, Ramps, bent
+from follmer.kernels.lesson import Lesson, Loss, Member, Ramps, bent
 from follmer.train.examples import Examples
 from follmer.train.loop import Schedule, Trained, fresh_network, train
-from follmer.train.recipes import Recipe, best_recipe
+from follmer.train.recipes import Recipe, Stage, best_recipe
 from follmer.train.settings import Progress, Settings
 
 HIDDEN, FOLDS = (64, 64, 64, 64), 8
 RECIPES = (
-    Recipe("sparse", decay=0.15, lasso=0.7, bend=True),
-    Recipe("smooth", decay=2.0, bend=True),
-    Recipe("exact", decay=0.03, bend=True),
-    Recipe("sparse ramps", decay=0.1, lasso=0.5, bins=128, bend=True),
-    Recipe("ramps", decay=0.15, bins=128, bend=True),
+    Recipe("sparse", decay=0.15, lasso=0.7),
+    Recipe("smooth", decay=1.5),
+    Recipe("exact", decay=0.03),
+    Recipe("sparse ramps", decay=0.1, lasso=0.5, bins=128),
+    Recipe("ramps", decay=0.15, bins=128),
 )
 
 _PURPOSE = 1
-_RATE = 2.0  # relative to the learning rate, which is the field's
-_TRIAL_STEPS, _FINAL_STEPS = 2500, 12_000
 _RAMP_BUDGET = 768
 _HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
 _TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: float  # it serves tables with fewer
+    batch: int
+    rate: float  # relative to the learning rate, which is the field's
+    steps: int  # at most
+    trial_folds: int
+    trial_steps: int
+
+
+_BUDGETS = (
+    Budget(600, 128, 2.0, 8000, 8, 1500),
+    Budget(2000, 128, 2.0, 8000, 4, 2000),
+    Budget(20_000, 256, 2.0, 6000, 4, 1500),
+    Budget(400_000, 256, 3.0, 12_000, 2, 5000),
+    Budget(math.inf, 512, 3.0, 16_000, 2, 5000),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,66 +88,51 @@ def held_out_flags(examples: Examples) -> np.ndarray:
     return (fold == first) | (fold == second)
 
 
+def budget_for(rows: int) -> Budget:
+    return next(budget for budget in _BUDGETS if rows < budget.rows)
+
+
 def location_lesson(examples: Examples, recipe: Recipe, ramps: Ramps, reach: np.ndarray) -> Lesson:
-    targets = examples.targets.clip(-_TARGET_LIMIT, _TARGET_LIMIT)
-    batch = 128 if examples.rows < 20_000 else 256 if examples.rows < 400_000 else 512
+    targets, batch = examples.targets.clip(-_TARGET_LIMIT, _TARGET_LIMIT), budget_for(examples.rows).batch
     lesson = Lesson(Loss.CRPS, examples.features[None], targets, examples.widths, examples.weights, batch)
     return recipe.applied(replace(lesson, ramps=ramps, reach=reach))
 
 
-def train_folds(
-    examples: Examples,
-    lesson: Lesson,
-    held: np.ndarray,
-    steps: int,
-    settings: Settings,
-    progress: Callable[[float], None],
-    start: Network | None = None,
-) -> Trained:
-    """A data set's folds stop together, on their mean loss: one fold's alone is too noisy a guide."""
-    members = examples.members(examples.splits(held), _PURPOSE)
-    start = start or fresh_network(members, lesson.layer_sizes(HIDDEN), len(lesson.ramps))
-    rounds = int(np.clip(examples.rows // lesson.batch // 2, 20, 500))
-    rate = settings.learning_rate * _RATE * lesson.batch / 128
-    schedule = Schedule(
-        min(rate, 2 * settings.learning_rate * _RATE), steps, rounds, team=len(held), judges=len(held)
-    )
-    return train(lesson, members, start, schedule, settings, progress)
+def fold_members(examples: Examples, held: np.ndarray) -> list[Member]:
+    return examples.members(examples.splits(held), _PURPOSE)
 
 
-def fit_location(
-    examples: Examples, settings: Settings, progress: Progress
-) -> tuple[Recipe, Trained, CrossFit]:
-    held = held_out_flags(examples)
+def fit_location(examples: Examples, settings: Settings, progress: Progress) -> tuple[Stage, CrossFit]:
+    held, budget = held_out_flags(examples), budget_for(examples.rows)
+    members = fold_members(examples, held)
     ramps = functools.cache(functools.partial(quantile_ramps, examples.features))
     # A bent μ may grow to about three times the largest value seen.
     largest = np.abs(examples.targets[0]).max(axis=0).clip(0, _TARGET_LIMIT).astype(np.float64)
     reach = np.log1p(3 * largest) * (largest > _HEAVY)
-    final_steps = settings.max_steps or _FINAL_STEPS
-    trial_folds, trials = 8 if examples.rows < 600 else 4 if examples.rows < 20_000 else 2, iter(range(99))
+    final_steps, trials = settings.max_steps or budget.steps, itertools.count()
 
-    def lesson(recipe: Recipe) -> Lesson:
-        return location_lesson(examples, recipe, ramps(recipe.bins), reach * recipe.bend)
+    def run(lesson: Lesson, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
+        start = fresh_network(members[:folds], lesson.layer_sizes(HIDDEN), len(lesson.ramps))
+        half_a_pass = int(np.clip(examples.rows // lesson.batch // 2, 20, 500))
+        schedule = Schedule(settings.learning_rate * budget.rate, steps, half_a_pass)
+        return train(lesson, members[:folds], start, schedule, settings, show)
 
-    @functools.cache
-    def trial(recipe: Recipe) -> Trained:
+    def trial(recipe: Recipe, reach: np.ndarray = reach) -> Trained:
         number, count = next(trials), len(RECIPES) + reach.any()
-        return train_folds(
-            examples,
-            lesson(recipe),
-            held[:trial_folds],
-            min(_TRIAL_STEPS * (1 + (examples.rows >= 20_000)), final_steps),
-            settings,
-            lambda done: progress("trying recipes", (number + done) / count),
+        return run(
+            location_lesson(examples, recipe, ramps(recipe.bins), reach),
+            budget.trial_folds,
+            min(budget.trial_steps, final_steps),
+            lambda done: progress("trying recipes", min(1.0, (number + done) / count)),
         )
 
-    recipe, _ = best_recipe(RECIPES, trial)
-    if reach.any():
-        recipe, _ = best_recipe([replace(recipe, bend=False), recipe], trial)
-    chosen = lesson(recipe)
-    show = functools.partial(progress, "location and scale")
-    trained = train_folds(examples, chosen, held, final_steps, settings, show).checked()
-    return recipe, trained, cross_fit(examples, trained.network, held, chosen, settings.threads)
+    best = best_recipe(RECIPES, trial)
+    # The bend pays off in rare rows, which the loss hardly sees, so it stays unless it plainly does harm.
+    if reach.any() and trial(best.recipe, 0 * reach).loss < 0.98 * best.trained.loss:
+        reach = 0 * reach
+    lesson = location_lesson(examples, best.recipe, ramps(best.recipe.bins), reach)
+    trained = run(lesson, len(held), final_steps, functools.partial(progress, "location and scale"))
+    return Stage(best.recipe, trained), cross_fit(examples, trained.network, held, lesson, settings.threads)
 
 
 def cross_fit(

@@ -1,12 +1,12 @@
 """The one fitting loop: rounds of steps, cuts of the rate when the held-out loss stalls, and early stopping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import has_gpu_driver, torch_device
+from follmer.engine.backends import torch_device
 from follmer.errors import FollmerError
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.trainer import CpuTrainer
@@ -18,29 +18,32 @@ _GAIN = 1e-4  # the least relative fall in the loss that counts as progress
 _DIVERGED = 100.0  # a loss this many times the starting one
 
 
+Round = tuple[range, float]  # some steps, and their rate
+
+
 @dataclass(frozen=True)
 class Schedule:
     rate: float
     max_steps: int
-    round_steps: int = 50
+    round_steps: int = 50  # rounds lengthen as a run goes on
     patience: int = 300  # steps without progress that make a stall; more late in a long run
-    # Members come in teams that stop together, on the mean loss of each team's first `judges`.
-    team: int = 1
-    judges: int = 1
+    judges: int | None = None  # the members, from the first, whose mean loss decides; all by default
+
+    def rounds(self) -> Iterator[Round]:
+        """The whole run, if it never stalls. The rate tapers, so that such a run still ends on a low one."""
+        step = 0
+        while step < self.max_steps:
+            length = self.round_steps * min(1 + step // (20 * self.round_steps), 10)
+            steps = range(step, step := min(step + length, self.max_steps))
+            yield steps, self.rate * min(1.0, 1.5 * (1 - (steps.start + step) / 2 / self.max_steps))
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    network: Network  # each member's averaged weights at its team's best round
-    losses: np.ndarray  # (teams,), at that round
-    steps: np.ndarray  # (teams,), taken by then
-    diverged: np.ndarray  # (teams,), bool
-    curve: list[tuple[int, float]]  # the mean held-out loss after each round
-
-    def checked(self) -> "Trained":
-        if self.diverged.any():
-            raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
-        return self
+    network: Network  # the averaged weights at the best round
+    loss: float  # held out, at that round
+    rounds: list[Round]  # those taken by then
+    curve: list[tuple[int, float]]  # the held-out loss after each round
 
 
 def fresh_network(members: list[Member], sizes: list[int], ramps: int = 0) -> Network:
@@ -65,6 +68,11 @@ def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings
     return CpuTrainer(lesson, members, start, settings.threads)
 
 
+def take_round(trainer: Trainer, members: int, steps: range, rate: float) -> np.ndarray:
+    """Each member's held-out loss afterwards. The averaged weights span about the last tenth of the run."""
+    return trainer.advance(np.arange(members), steps, np.full(members, rate), 1 / (10 + steps.start / 10))
+
+
 def train(
     lesson: Lesson,
     members: list[Member],
@@ -73,40 +81,27 @@ def train(
     settings: Settings,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Trained:
-    """No team's result depends on the others in the stack."""
+    """The members stop together, since one fold's loss alone is too noisy a guide."""
     trainer = make_trainer(lesson, members, start, settings)
-    teams = np.arange(len(members)).reshape(-1, schedule.team)
-
-    def advance(running: np.ndarray, steps: range, rates: np.ndarray) -> np.ndarray:
-        # The average spans about the last tenth of the run.
-        blend = 1 / (10 + steps.start / 10)
-        losses = trainer.advance(teams[running].ravel(), steps, rates.repeat(schedule.team), blend)
-        losses = losses.reshape(-1, schedule.team)
-        return np.where(np.isfinite(losses).all(axis=1), losses[:, : schedule.judges].mean(axis=1), np.inf)
-
-    running = np.arange(len(teams))
-    initial = advance(running, range(0), np.zeros(len(teams)))
-    best, latest = initial.copy(), initial.copy()
-    best_step, changed, cuts = np.zeros((3, len(teams)), np.int64)
-    step, curve = 0, [(0, float(initial.mean()))]
-    while len(running) and step < schedule.max_steps:
-        length = schedule.round_steps * min(1 + step // (20 * schedule.round_steps), 10)
-        steps = range(step, min(step + length, schedule.max_steps))
-        # A run that never stalls still ends on a low rate.
-        taper = min(1.0, 1.5 * (1 - (steps.start + steps.stop) / 2 / schedule.max_steps))
-        loss = latest[running] = advance(
-            running, steps, schedule.rate * np.minimum(taper, _CUT ** cuts[running])
-        )
-        step = steps.stop
-        curve.append((step, float(latest.mean())))
-
-        changed[running[loss < best[running] * (1 - _GAIN)]] = step
-        better = running[loss < best[running]]
-        best[better], best_step[better] = latest[better], step
-        trainer.keep(teams[better].ravel())
-        stalled = running[step - changed[running] >= max(schedule.patience, 3 * length, step / 5)]
-        changed[stalled], cuts[stalled] = step, cuts[stalled] + 1
-        running = running[(cuts[running] <= _CUTS) & (loss < _DIVERGED * initial[running])]
-        progress(max(step / schedule.max_steps, float(cuts.mean()) / (_CUTS + 1)))
+    best = initial = float(take_round(trainer, len(members), range(0), 0.0)[: schedule.judges].mean())
+    taken: list[Round] = []
+    curve, kept, changed, cuts = [(0, initial)], 0, 0, 0
+    for steps, rate in schedule.rounds():
+        taken.append((steps, min(rate, schedule.rate * _CUT**cuts)))
+        losses = take_round(trainer, len(members), *taken[-1])
+        loss = float(losses[: schedule.judges].mean())
+        if not (np.isfinite(losses).all() and loss <= _DIVERGED * initial):
+            raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
+        curve.append((steps.stop, loss))
+        if loss < best * (1 - _GAIN):
+            changed = steps.stop
+        if loss < best:
+            best, kept = loss, len(taken)
+            trainer.keep(np.arange(len(members)))
+        if steps.stop - changed >= max(schedule.patience, 3 * len(steps), steps.stop / 5):
+            changed, cuts = steps.stop, cuts + 1
+        if cuts > _CUTS:
+            break
+        progress(max(steps.stop / schedule.max_steps, cuts / (_CUTS + 1)))
     progress(1.0)
-    return Trained(trainer.kept(), best, best_step, ~(latest < _DIVERGED * initial), curve)
+    return Trained(trainer.kept(), best, taken[:kept], curve)

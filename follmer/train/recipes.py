@@ -20,15 +20,20 @@ class Recipe:
     decay: float
     lasso: float = 0.0
     bins: int = 0  # the most ramps that a column gets
-    bend: bool = False  # whether μ bends for heavy-tailed targets
 
     def applied(self, lesson: Lesson) -> Lesson:
         noise = math.sqrt(min(1.0, lesson.batch / len(lesson.weights)))
         return replace(lesson, decay=self.decay * noise, lasso=self.lasso * noise)
 
 
-def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained]) -> tuple[Recipe, Trained]:
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One stack's training, which a bootstrap replicate repeats."""
+
+    recipe: Recipe
+    trained: Trained
+
+
+def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained]) -> Stage:
     """The first of the recipes with the lowest held-out loss, and its trial."""
-    return min(
-        ((recipe, trial(recipe).checked()) for recipe in recipes), key=lambda pair: pair[1].losses.mean()
-    )
+    return min((Stage(recipe, trial(recipe)) for recipe in recipes), key=lambda stage: stage.trained.loss)
