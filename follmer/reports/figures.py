@@ -20,14 +20,10 @@ _LAWS, _MOST_MASSES, _MOST_STAGES = 6, 60, 6
 def shown_draws(evaluation: Evaluation, model: Model, targets: int) -> np.ndarray:
     """Draws of the first few targets at the rows that the evaluation kept: (rows, targets, draws)."""
     features, options = evaluation.shown_features, evaluation.options
-    return np.stack(
-        [
-            sample(model, features[row : row + 1], _DRAWS, 0, options, first_row=row)[
-                0, 0, :, :targets
-            ].T.copy()
-            for row in range(len(features))
-        ]
-    )
+    draws = np.empty((len(features), min(targets, model.targets), _DRAWS))
+    for row in range(len(features)):  # one at a time, since a model may have a thousand targets
+        draws[row] = sample(model, features[row, None], _DRAWS, 0, options, first_row=row)[0, 0].T[:targets]
+    return draws
 
 
 def calibration(evaluation: Evaluation, target: int) -> str:
