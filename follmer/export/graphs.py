@@ -29,7 +29,7 @@ def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None
     rows = condition(g, model, encoded)
     sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)
     hoisted = _hoist(g, model.field, rows, sizes)
-    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, unrolled=bool(fixed))
+    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, fixed)
     samples = to_response(g, _by_row(g, z, sizes), rows, model.response.transform)
     g.output("samples", samples, np.float64, *shape)
     return g.graph("sampler")
@@ -45,7 +45,7 @@ def step_graph(model: Model) -> GraphProto:
     sigma = g("Sqrt", g("Sub", np.ones(1), g("Mul", t, t)))
     t, sigma = g.cast(g("Unsqueeze", t, [0]), np.float32), g.cast(sigma, np.float32)
     sizes, state = g("Shape", z), _by_target(g, z)
-    time = g("MatMul", g("Unsqueeze", g.join([t, sigma], 0), [1]), _ones(g, state))
+    time = g("MatMul", g("Unsqueeze", g.join([t, sigma], 0), [1]), _ones(g, g("Shape", state)))
     hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
     u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
     g.output("u", u, np.float32, *shape)
@@ -66,9 +66,9 @@ def _by_row(g: Builder, values: str, sizes: str) -> str:
     return g("Reshape", g("Transpose", values), sizes, allowzero=1)
 
 
-def _ones(g: Builder, state: str) -> str:
+def _ones(g: Builder, state_shape: str) -> str:
     """(1, trajectories)."""
-    return g("Expand", np.ones((1, 1), np.float32), g("Shape", state, start=1))
+    return g("Expand", np.ones((1, 1), np.float32), g("Gather", state_shape, [1]))
 
 
 def _hoist(g: Builder, field: Network, rows: Rows, sizes: str) -> str:
@@ -95,7 +95,7 @@ def _solve(
     z: str,
     hoisted: str,
     step_noise: str | None,
-    unrolled: bool,
+    fixed: tuple[int, int] | None,
 ) -> str:
     """Run the table from `z`, (targets, trajectories). `step_noise` is (steps, targets·trajectories)."""
     targets, (_, _, a, b, c, s, p, q) = field.outputs, table.T
@@ -107,7 +107,8 @@ def _solve(
     mixes = np.array([[a, c, b, s], [p, 0 * p, q, 0 * p]]).transpose(2, 0, 1)[..., : 4 if step_noise else 3]
     slots = np.maximum(np.cumsum(s != 0) - 1, 0)[:, None]
     by_step = [firsts.astype(np.float32), mixes.astype(np.float32), slots][: 3 if step_noise else 2]
-    ones, state_shape = _ones(g, z), g("Shape", z)
+    state_shape = g.named([targets, fixed[0] * fixed[1]]) if fixed else g("Shape", z)
+    ones = _ones(g, state_shape)
 
     def flat(g: Builder, value: str) -> str:
         return value if targets == 1 else g("Flatten", value, axis=0)
@@ -122,7 +123,7 @@ def _solve(
         return g("MatMul", mix, g.join([state, flat(g, u), *fresh], 0))
 
     state = g("Mul", flat(g, z), np.array([[1], [0]], np.float32))  # (z, m)
-    if unrolled or len(table) == 1:
+    if fixed or len(table) == 1:
         for row in zip(*by_step, strict=True):
             state = advance(g, state, *row)
         return current(g, state)

@@ -175,7 +175,7 @@ def _fit(
 ) -> Network:
     _, pairs, targets = lesson.targets.shape
     held, rows = np.split(np.arange(pairs), [min(pairs // 16, 8192)])
-    members = [Member(0, key, rows, held)]
+    members = [Member(0, key, np.random.default_rng(key).permutation(rows), held)]
     fresh = fresh_network(members, lesson.layer_sizes(attempt.hidden))
     fresh.weights[0][:, targets:] *= 0.3  # the noise matters more than any one feature
     inherited = _inherit(fresh, teacher)

@@ -63,7 +63,7 @@ def _disagreement(stack: LocationScale, features: np.ndarray, threads: int | Non
     """The spread of the folds' locations, in scales: (rows,)."""
     folds = Stack(stack.network, stack.ramps)
     outputs = [folds.average(features, range(fold, fold + 1), threads) for fold in range(stack.folds)]
-    location, scale = location_and_scale(np.stack(outputs))
+    location, scale = location_and_scale(np.stack(outputs), stack.reach)
     return (location.std(axis=0) / np.median(scale, axis=0)).max(axis=1)
 
 
