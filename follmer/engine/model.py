@@ -28,12 +28,17 @@ class Solver:
 class Outline:
     """Aggregates of the encoded training features, from which distillation makes up conditions.
 
-    It is a Gaussian copula over each feature's quantiles, and holds no row. Arrays are float32.
+    It holds no row. A Gaussian copula over each feature's quantiles gives the broad shape, and Gaussian
+    clusters of at least 100 rows each follow thin or curved data. Arrays are float32.
     """
 
     quantiles: np.ndarray  # (levels, width), at evenly spaced normal scores
     loadings: np.ndarray  # (factors, width): the scores' correlations are its columns' products
     means: np.ndarray  # (width,); in a category's indicator, the level's frequency
+    cluster_shares: np.ndarray  # (clusters,); a small table has none
+    cluster_means: np.ndarray  # (clusters, width)
+    cluster_loadings: np.ndarray  # (clusters, factors, width), of the features' covariances
+    cluster_spreads: np.ndarray  # (clusters, width), the standard deviations
 
 
 @dataclass(frozen=True, eq=False)

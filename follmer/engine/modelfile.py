@@ -158,7 +158,11 @@ def _network(arrays: Arrays, prefix: str, members: int | None, inputs: int, outp
 def _response(description: dict[str, Any], arrays: Arrays) -> Response:
     names = tuple(description["targets"])
     targets = whole_number("the number of targets", len(names), 1, MAX_TARGETS)
-    _require(all(isinstance(name, str) for name in names), "its target names are not text")
+    # Only strings can be encoded, and not one with a lone surrogate, which no output could hold.
+    distinct = len({name.encode() for name in names}) == targets
+    _require(
+        distinct and isinstance(description["targets"], list), "its targets are not a list of distinct names"
+    )
     atoms = _array(arrays, "transform.atoms", np.float64, targets, None)
     transform = Transform(
         tail=float(_array(arrays, "transform.tail", np.float64, finite=False)),
@@ -171,6 +175,8 @@ def _response(description: dict[str, Any], arrays: Arrays) -> Response:
     offset, unit = (_array(arrays, f"response.{name}", np.float64, targets) for name in ("offset", "unit"))
     monotone = transform.tail > 0 and (transform.gaps >= 0).all() and (unit >= 0).all()
     _require(monotone and (transform.lower <= transform.upper).all(), "its output transform is not monotone")
+    finite = (transform.lower < np.inf).all() and (transform.upper > -np.inf).all()
+    _require(finite and np.isin(transform.whole, (0, 1)).all(), "its output transform is out of range")
     return Response(names, bool(description["flat"]) and targets == 1, offset, unit, transform)
 
 
@@ -192,16 +198,23 @@ def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -
 
 
 def _outline(arrays: Arrays, features: int) -> Outline:
-    quantiles, loadings = (
-        _array(arrays, f"outline.{name}", np.float32, None, features) for name in ("quantiles", "loadings")
-    )
-    means = _array(arrays, "outline.means", np.float32, features)
-    whole_number("the outline's levels", len(quantiles), 2, 1024)
-    whole_number("the outline's factors", len(loadings), 0, 1024)
-    # Encoded features lie within ±8.
-    bounded = all((np.abs(part) <= 16).all() for part in (quantiles, loadings, means))
-    _require(bounded and (np.diff(quantiles, axis=0) >= 0).all(), "its outline is out of range")
-    return Outline(quantiles, loadings, means)
+    levels = whole_number("the outline's levels", len(arrays["outline.quantiles"]), 2, 1024)
+    factors = whole_number("the outline's factors", len(arrays["outline.loadings"]), 0, 1024)
+    clusters = whole_number("the outline's clusters", len(arrays["outline.cluster_shares"]), 0, 1024)
+    shapes = {
+        "quantiles": (levels, features),
+        "loadings": (factors, features),
+        "means": (features,),
+        "cluster_shares": (clusters,),
+        "cluster_means": (clusters, features),
+        "cluster_loadings": (clusters, factors, features),
+        "cluster_spreads": (clusters, features),
+    }
+    parts = {name: _array(arrays, f"outline.{name}", np.float32, *shape) for name, shape in shapes.items()}
+    bounded = all((np.abs(part) <= 16).all() for part in parts.values())  # features lie within ±8
+    rising, shared = (np.diff(parts["quantiles"], axis=0) >= 0).all(), (parts["cluster_shares"] > 0).all()
+    _require(bounded and rising and shared, "its outline is out of range")
+    return Outline(**parts)
 
 
 def _solver(description: dict[str, Any], arrays: Arrays) -> Solver:
@@ -231,11 +244,13 @@ def _build(description: dict[str, Any], arrays: Arrays) -> Model:
     field = _network(arrays, "field", None if kind == "bootstrap" else 1, inputs, targets)
     stack = _location_scale(arrays, folds, encoder.width, field) if folds else None
     solver = _solver(description["solver"], arrays)
+    _require((kind == "generator") == (solver.name == "generator"), "its solver does not suit its kind")
     scores = (
         _array(arrays, "conformal.scores", np.float64, None, targets)
         if "conformal.scores" in arrays
         else None
     )
+    _require(scores is None or len(scores), "its calibration has no rows")
     outline = _outline(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
         kind, encoder, response, stack, field, objective, (earliest, latest), solver, record, scores, outline

@@ -29,7 +29,7 @@ def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None
     rows = condition(g, model, encoded)
     sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)
     hoisted = _hoist(g, model.field, rows, sizes)
-    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, fixed)
+    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, unrolled=bool(fixed))
     samples = to_response(g, _by_row(g, z, sizes), rows, model.response.transform)
     g.output("samples", samples, np.float64, *shape)
     return g.graph("sampler")
@@ -45,7 +45,7 @@ def step_graph(model: Model) -> GraphProto:
     sigma = g("Sqrt", g("Sub", np.ones(1), g("Mul", t, t)))
     t, sigma = g.cast(g("Unsqueeze", t, [0]), np.float32), g.cast(sigma, np.float32)
     sizes, state = g("Shape", z), _by_target(g, z)
-    time = g("MatMul", g("Unsqueeze", g.join([t, sigma], 0), [1]), _ones(g, g("Shape", state)))
+    time = g("Expand", g("Unsqueeze", g.join([t, sigma], 0), [1]), g("Shape", state, start=1))
     hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
     u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
     g.output("u", u, np.float32, *shape)
@@ -64,11 +64,6 @@ def _by_target(g: Builder, values: str) -> str:
 
 def _by_row(g: Builder, values: str, sizes: str) -> str:
     return g("Reshape", g("Transpose", values), sizes, allowzero=1)
-
-
-def _ones(g: Builder, state_shape: str) -> str:
-    """(1, trajectories)."""
-    return g("Expand", np.ones((1, 1), np.float32), g("Gather", state_shape, [1]))
 
 
 def _hoist(g: Builder, field: Network, rows: Rows, sizes: str) -> str:
@@ -95,42 +90,44 @@ def _solve(
     z: str,
     hoisted: str,
     step_noise: str | None,
-    fixed: tuple[int, int] | None,
+    unrolled: bool,
 ) -> str:
-    """Run the table from `z`, (targets, trajectories). `step_noise` is (steps, targets·trajectories)."""
+    """Run the table from `z`, (targets, trajectories). `step_noise` is (steps, targets·trajectories).
+
+    The state stacks z, m and ones: (3, targets·trajectories). The time enters as the weights of the ones.
+    """
     targets, (_, _, a, b, c, s, p, q) = field.outputs, table.T
-    # The time enters as the weights of a constant input.
     state_weight, time_weight = np.split(field.weights[0][0, : targets + TIME_INPUTS], [targets])
-    state_weights = np.broadcast_to(state_weight, (len(table), *state_weight.shape))
-    firsts = np.concatenate([state_weights, (table[:, :TIME_INPUTS] @ time_weight)[:, None]], 1)
-    # Each takes the stack (z, m, u, ξ) to the next (z, m).
-    mixes = np.array([[a, c, b, s], [p, 0 * p, q, 0 * p]]).transpose(2, 0, 1)[..., : 4 if step_noise else 3]
+    firsts = np.zeros((len(table), 3 * targets, field.hidden[0]), np.float32)
+    firsts[:, :targets], firsts[:, -1] = state_weight, table[:, :TIME_INPUTS] @ time_weight
+    # Each takes the stack (z, m, 1, u, ξ) to the next state.
+    o = np.zeros(len(table))
+    mixes = np.array([[a, c, o, b, s], [p, o, o, q, o], [o, o, o + 1, o, o]], np.float32).transpose(2, 0, 1)
     slots = np.maximum(np.cumsum(s != 0) - 1, 0)[:, None]
-    by_step = [firsts.astype(np.float32), mixes.astype(np.float32), slots][: 3 if step_noise else 2]
-    state_shape = g.named([targets, fixed[0] * fixed[1]]) if fixed else g("Shape", z)
-    ones = _ones(g, state_shape)
+    by_step = [firsts, mixes, slots] if step_noise else [firsts, mixes[..., :-1]]
 
     def flat(g: Builder, value: str) -> str:
         return value if targets == 1 else g("Flatten", value, axis=0)
 
-    def current(g: Builder, state: str) -> str:
-        row = g("Gather", state, [0])
-        return row if targets == 1 else g("Reshape", row, state_shape, allowzero=1)
+    def by_target(g: Builder, stack: str, height: int) -> str:
+        return stack if targets == 1 else g("Reshape", stack, [height * targets, -1])
 
     def advance(g: Builder, state: str, first: Operand, mix: Operand, slot: Operand = "") -> str:
-        u = _field(g, field, g.join([current(g, state), ones], 0), first, hoisted)
+        u = _field(g, field, by_target(g, state, 3), first, hoisted)
         fresh = [g("Gather", step_noise, slot)] if step_noise else []
         return g("MatMul", mix, g.join([state, flat(g, u), *fresh], 0))
 
-    state = g("Mul", flat(g, z), np.array([[1], [0]], np.float32))  # (z, m)
-    if fixed or len(table) == 1:
+    unit = np.eye(3, dtype=np.float32)
+    state = g("Gemm", unit[:, :1], flat(g, z), unit[:, 2:])
+    if unrolled or len(table) == 1:
         for row in zip(*by_step, strict=True):
             state = advance(g, state, *row)
-        return current(g, state)
-    body = g.body()
-    step, going = body.input("step", np.int64), body.input("going", np.bool_)
-    carried = body.input("state", np.float32, 2, "values")
-    carried = advance(body, carried, *(body("Gather", part, step) for part in by_step))
-    body.output("still_going", going, np.bool_)
-    body.output("next_state", carried, np.float32, 2, "values")
-    return current(g, g("Loop", np.int64(len(table)), np.True_, state, body=body.graph("solver_step")))
+    else:
+        body = g.body()
+        step, going = body.input("step", np.int64), body.input("going", np.bool_)
+        carried = body.input("state", np.float32, 3, "values")
+        carried = advance(body, carried, *(body("Gather", part, step) for part in by_step))
+        body.output("still_going", going, np.bool_)
+        body.output("next_state", carried, np.float32, 3, "values")
+        state = g("Loop", np.int64(len(table)), np.True_, state, body=body.graph("solver_step"))
+    return by_target(g, g("Gather", state, [0]), 1)

@@ -95,7 +95,10 @@ def condition(g: Builder, model: Model, encoded: str) -> Rows:
 def _summary(g: Builder, stack: LocationScale, values: str) -> str:
     ramps, network = stack.ramps, stack.network
     if len(ramps):
-        rise = g("Sub", g("Gather", values, ramps.columns, axis=1), ramps.low)
+        # A product with zeros and ones repeats the columns exactly, and far faster than Gather does.
+        used = np.unique(ramps.columns)
+        repeats = (used[:, None] == ramps.columns).astype(np.float32)
+        rise = g("Gemm", g("Gather", values, used, axis=1), repeats, -ramps.low)
         share = g("Clip", g("Div", rise, ramps.high - ramps.low), np.float32(0), np.float32(1))
         values = g.join([values, g("Sub", share, ramps.centre)], 1)
     # All folds run as one batch of products: (folds, rows, units).

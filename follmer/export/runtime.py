@@ -16,6 +16,7 @@ METADATA_KEY, METADATA_FORMAT = "follmer", 1
 _CUDA = "CUDAExecutionProvider"
 # Trajectories in one call: a CPU thread's activations stay in its cache, and a GPU is kept busy.
 _CPU_CHUNK, _CUDA_CHUNK = 2048, 1 << 20
+_ROW_COST = 8  # a row's location-scale network takes the room of this many trajectories
 
 Arrays = dict[str, np.ndarray]
 
@@ -93,7 +94,10 @@ class OnnxSampler:
         rng = np.random.default_rng(random_state)
 
         out = np.empty(shape)
-        row_step, draw_step = self.metadata["fixed"] or (max(1, self.chunk // shape[1]), self.chunk)
+        row_step, draw_step = self.metadata["fixed"] or (
+            max(1, self.chunk // max(shape[1], _ROW_COST)),
+            self.chunk,
+        )
         for row in range(0, rows, row_step):
             feed = {name: values[row : row + row_step] for name, values in columns.items()}
             for draw in range(0, shape[1], draw_step):

@@ -90,7 +90,7 @@ def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> 
 def _check_size(model: Model, evaluations: int) -> None:
     stack, field = model.location_scale, model.field
     shared = [*field.weights, *(stack.network.weights if stack else ())]
-    each_step = (model.targets + 1) * field.hidden[0]
+    each_step = 3 * model.targets * field.hidden[0]
     if sum(weight.size for weight in shared) + evaluations * each_step > _MAX_WEIGHTS:
         raise FollmerError("the graph would take over 1 GB; export fewer steps or a smaller model")
 

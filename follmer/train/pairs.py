@@ -12,7 +12,7 @@ from follmer.errors import FollmerError
 from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.lesson import BATCH_MULTIPLE, Lesson, Loss
-from follmer.train.outline import made_up_features, outline_of
+from follmer.train.outline import cluster_rows, copula_rows, outline_of
 
 _PAIRS, _PAIR_VALUES, _DRAWS = 1 << 20, 1 << 26, 8
 _HELD_ROWS = 512
@@ -45,18 +45,21 @@ def choose_conditions(
         raise FollmerError(f"this model has no outline of its features; give {_REAL_ROWS} conditions or more")
 
     # Real rows alone could be learnt by heart, and may cover less than the model does.
-    parts = [real[rng.integers(len(real), size=min(rows // 2, 100 * len(real)))]] if len(real) else []
-    share = (rows - sum(map(len, parts))) // len(outlines)
-    parts += [made_up_features(outline, encoder, share, rng) for outline in outlines]
-    training = rng.permutation(np.concatenate(parts))
-    trust = np.ones(len(training))
-    if not len(held):
-        return Conditions(training, trust, made_up_features(outlines[0], encoder, _HELD_ROWS, rng), False)
-    if stack := teacher.location_scale:
-        # Where the real rows lie on a thin surface, made-up ones miss it, and the folds disagree on them.
-        usual = np.quantile(_disagreement(stack, real[:_HELD_ROWS], threads), 0.95)
+    near = [real[rng.integers(len(real), size=min(rows // 4, 100 * len(real)))] if len(real) else real]
+    near += [cluster_rows(outline, encoder, rows // 2 // len(outlines), rng) for outline in outlines]
+    share = (rows - sum(map(len, near))) // len(outlines)
+    broad = [copula_rows(outline, encoder, share, rng) for outline in outlines]
+    training, judged_on_real = rng.permutation(np.concatenate(near + broad)), len(held) > 0
+    if not judged_on_real:
+        source = cluster_rows if len(outlines[0].cluster_shares) else copula_rows
+        held = source(outlines[0], encoder, _HELD_ROWS, rng)
+
+    trust, typical = np.ones(len(training)), rng.permutation(np.concatenate(near))[:_HELD_ROWS]
+    if (stack := teacher.location_scale) and len(typical) >= _REAL_ROWS:
+        # Where the real rows lie on a thin surface, the copula's miss it, and the folds disagree on them.
+        usual = np.quantile(_disagreement(stack, typical, threads), 0.95)
         trust = np.minimum(1, (usual + 0.1) / (_disagreement(stack, training, threads) + 0.1)) ** 2
-    return Conditions(training, trust, held, True)
+    return Conditions(training, trust, held, judged_on_real)
 
 
 def _disagreement(stack: LocationScale, features: np.ndarray, threads: int | None) -> np.ndarray:

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from follmer.engine.modelfile import load_model, save_model
 from follmer.errors import FollmerError
 from follmer.tables.training import prepare
-from follmer.train.outline import made_up_features, outline_of
+from follmer.train.outline import CLUSTER_ROWS, cluster_rows, copula_rows, outline_of
 from tests.export.models import plain
 
 
-def real_and_made_up(X):
+def real_and_made_up(X, source=copula_rows):
     rng = np.random.default_rng(0)
     data = prepare(X, rng.normal(size=len(X)))
-    return data, made_up_features(outline_of(data.features), data.encoder, 20_000, rng)
+    return data, source(outline_of(data.features), data.encoder, 20_000, rng)
 
 
 def test_made_up_rows_keep_the_margins_and_the_correlations():
@@ -31,23 +31,38 @@ def test_made_up_rows_keep_the_margins_and_the_correlations():
 
 
 @pytest.mark.parametrize("levels", [3, 50])
-def test_made_up_categories_are_real_levels_at_about_their_frequencies(levels):
+@pytest.mark.parametrize("source", [copula_rows, cluster_rows])
+def test_made_up_categories_are_real_levels_at_about_their_frequencies(levels, source):
     shares = 1 / np.arange(1, levels + 1)
     codes = np.random.default_rng(1).choice(levels, 5000, p=shares / shares.sum())
-    data, made = real_and_made_up(pd.DataFrame({"kind": [f"kind {code}" for code in codes]}))
+    data, made = real_and_made_up(pd.DataFrame({"kind": [f"kind {code}" for code in codes]}), source)
     matches = (made[:, None] == data.encoder.categorical[0].table).all(axis=2)
     assert matches.any(axis=1).all() and matches.any(axis=0).all()
     np.testing.assert_allclose(matches.mean(axis=0)[:3], np.bincount(codes)[:3] / 5000, atol=0.08)
 
 
-@given(st.integers(1, 300), st.integers(0, 40))
-def test_an_outline_does_not_grow_with_the_rows_or_tell_their_order(rows, width):
+def test_clusters_follow_a_thin_curve_that_the_copula_misses():
+    angle = np.random.default_rng(0).uniform(0, 2 * np.pi, 5000)
+    X = np.column_stack([np.cos(angle), np.sin(angle)])
+    near, broad = (
+        np.abs(np.hypot(*real_and_made_up(X, source)[1].T) / 2**0.5 - 1)
+        for source in (cluster_rows, copula_rows)
+    )
+    assert near.mean() < 0.02 and broad.mean() > 0.2
+
+
+@given(st.integers(1, 900), st.integers(0, 40))
+def test_an_outline_describes_only_large_groups_of_rows(rows, width):
     rng = np.random.default_rng(0)
     features = rng.standard_normal((rows, width), np.float32).round(1)
     outline, shuffled = outline_of(features), outline_of(rng.permutation(features))
     assert outline.quantiles.shape == (33, width) and len(outline.loadings) <= 32
     assert np.array_equal(outline.quantiles, shuffled.quantiles)
-    np.testing.assert_allclose(*(part.loadings.T @ part.loadings for part in (outline, shuffled)), atol=1e-3)
+    assert ((outline.cluster_shares * rows).round() >= CLUSTER_ROWS).all()
+    if len(outline.cluster_shares):
+        np.testing.assert_allclose(
+            outline.cluster_shares @ outline.cluster_means, features.mean(0), atol=1e-5
+        )
 
 
 def test_the_file_keeps_an_outline_and_refuses_a_bad_one(tmp_path):
@@ -60,6 +75,8 @@ def test_the_file_keeps_an_outline_and_refuses_a_bad_one(tmp_path):
         {"loadings": outline.loadings[:, :1]},
         {"loadings": outline.loadings * np.float32(1e30)},
         {"means": outline.means * np.nan},
+        {"cluster_shares": -outline.cluster_shares},
+        {"cluster_loadings": outline.cluster_loadings[1:]},
         {"means": outline.means.astype(np.float64)},
     ]:
         save_model(replace(plain(), outline=replace(outline, **damage)), path)
