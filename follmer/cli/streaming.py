@@ -79,7 +79,7 @@ def writing_behind(output: str) -> Iterator[Callable[..., None]]:
 
     Standard output is written directly: a pipe can block for ever, and only the main thread hears Ctrl-C.
     """
-    if output == "-" or os.environ.get("NO_OVERLAP"):
+    if output == "-":
         yield lambda write, *arguments: write(*arguments)
         return
     pending: list[Future[Any]] = []

@@ -1,0 +1,97 @@
+"""Files as people save them give the clean file's result, or a message that names the cause."""
+
+import gzip
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cli.running import assert_one_error, people, read_csv
+
+SAMPLE = "sample model -n 3 --seed 0 --quiet -o -"
+
+
+def as_text(change):
+    return lambda rows, path: path.write_bytes(change(rows.to_csv(index=False)).encode())
+
+
+SAVED = {
+    "reordered, with an extra column": lambda rows, path: rows.assign(more=1).iloc[:, ::-1].to_csv(path),
+    "other case and spacing": as_text(lambda text: text.replace("Body Mass,region", " body_mass , REGION")),
+    "semicolons and decimal commas": lambda rows, path: rows.to_csv(path, index=False, sep=";", decimal=","),
+    "byte-order mark and CRLF": as_text(lambda text: "\ufeff" + text.replace("\n", "\r\n")),
+    "a separator ending each line": as_text(lambda text: text.replace("\n", ",\n")),
+    "a title and blank rows": as_text(lambda text: "Survey,,\n\n" + text.replace("\n0002", "\n,,\n0002")),
+    "gzip": lambda rows, path: path.write_bytes(gzip.compress(rows.to_csv(index=False).encode())),
+    "Parquet with categories": lambda rows, path: rows.astype({"region": "category"}).to_parquet(path),
+    "xlsx": lambda rows, path: rows.to_excel(path, index=False, engine="openpyxl"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_it_gives_the_clean_files_result(follmer, how):
+    SAVED[how](read_csv("rows.csv"), path := Path("it's [a] file"))
+    assert follmer(SAMPLE, path) == follmer(SAMPLE, "rows.csv")
+
+
+def test_a_table_of_one_category_gets_that_categorys_answers(follmer):
+    rows = read_csv("rows.csv")
+    rows[rows["region"] == "NA"].to_csv("part.csv", index=False)
+    whole, part = (
+        follmer(f"predict model {name} --keep id").out.splitlines() for name in ("rows.csv", "part.csv")
+    )
+    assert len(part) > 5
+    assert set(part) < set(whole)
+
+
+def test_kept_text_is_unchanged_unless_it_is_a_formula(follmer):
+    Path("t.csv").write_text("id,Body Mass,region\n007,0,NA\n=1+1,0,NA\n")
+    kept = read_csv(io.StringIO(follmer(f"{SAMPLE} t.csv --keep id --keep region").out))
+    assert kept[["id", "region"]].to_numpy().tolist() == [["007", "NA"], ["'=1+1", "NA"]]
+
+
+@pytest.mark.parametrize("command", [SAMPLE, "predict model --quiet"])
+def test_odd_cells_are_told_once_and_change_no_other_row(follmer, monkeypatch, command):
+    monkeypatch.setattr("follmer.cli.streaming._BATCH_ROWS", 8)
+    rows = read_csv("rows.csv")
+    rows.loc[[1, 20, 39], "Body Mass"] = np.inf, 1e30, -np.inf
+    rows.loc[[5, 30], "region"] = "west"
+    rows.to_csv("odd.csv", index=False)
+    odd = follmer(command, "odd.csv")
+    unseen, absurd = odd.err.splitlines()
+    assert unseen.startswith("warning: Column 'region' has a category not seen in training in 2 rows")
+    assert "rows 2, 21, 40" in absurd
+    found, clean = (read_csv(io.StringIO(result.out)) for result in (odd, follmer(command, "rows.csv")))
+    assert np.isfinite(found).all(axis=None)
+    assert set(np.flatnonzero((found != clean).any(axis=1))) == {1, 5, 20, 30, 39}
+
+
+def test_a_first_decimal_on_row_50000_is_a_number(follmer):
+    Path("t.csv").write_text("Body Mass,region\n" + "0,north\n" * 49_999 + "0.5,north\n")
+    follmer("predict model t.csv --quantiles 0.5 -o o.npy")
+    medians = np.load("o.npy")[:, 0]
+    assert len(medians) == 50_000
+    assert medians[-1] - medians[0] == pytest.approx(2.5, abs=0.4)
+
+
+@pytest.mark.parametrize("command", ["sample model t.csv -n 3", "fit t.csv --target y"])
+@pytest.mark.parametrize(
+    ("row", "line", "phrases"),
+    [
+        (700, "1,#DIV/0!,north,1", ["'Body Mass'", "row 700", "#DIV/0!"]),
+        (700, "1,about 12,north,1", ["'Body Mass'", "row 700", "about 12"]),
+        (3, '1,0.5,"north,1', ["line 4", "quote"]),
+        (0, "region,Body Mass,region,y", ["'region' appears 2 times"]),
+    ],
+)
+def test_a_bad_cell_is_named_and_nothing_is_written(
+    attempt, folder, monkeypatch, command, row, line, phrases
+):
+    monkeypatch.setattr("follmer.cli.streaming._BATCH_ROWS", 100)
+    lines = people(1000, 0).to_csv(index=False).splitlines()
+    lines[row] = line
+    Path("t.csv").write_text("\n".join(lines))
+    before = set(folder.iterdir())
+    assert_one_error(attempt(f"{command} -o out.parquet"), *phrases)
+    assert set(folder.iterdir()) == before
