@@ -92,7 +92,8 @@ def load_model(path: str | os.PathLike[str]) -> Model:
             version = whole_number("its format", description["format"], 1, 2**31)
             _require(
                 version <= FORMAT_VERSION,
-                f"it has the newer format {version}, and this follmer reads up to {FORMAT_VERSION}; upgrade follmer",
+                f"it has the newer format {version}, and this follmer reads up to {FORMAT_VERSION}; "
+                "upgrade follmer",
             )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         _require(
