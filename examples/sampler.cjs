@@ -4,6 +4,7 @@
 //   node sampler.cjs model.onnx conditions.json
 //
 // conditions.json is a list of rows, such as [{"age": 52, "region": "north"}], with null for a missing value.
+// A yes/no column takes true or false, and a date takes seconds since 1970.
 
 process.env.ORT_DISABLE_TELEMETRY = "1";
 const fs = require("node:fs");
@@ -31,12 +32,16 @@ async function main(modelPath, conditionsPath) {
     if (!(name in row)) throw new Error(`a row has no column ${name}`);
     return row[name];
   };
+  const number = (value) => {
+    if (typeof value === "string") throw new Error(`"${value}" is text, in a numeric column`);
+    return Number(value ?? NaN);
+  };
   const columns = (type, names, convert) =>
     new ort.Tensor(type, rows.flatMap((row) => names.map((name) => convert(cell(row, name)))), [rows.length, names.length]);
 
   const targets = about.targets.length;
   const shape = [rows.length, DRAWS, targets];
-  const inputs = { features: columns("float64", about.features, (value) => value ?? NaN), noise: noise(shape) };
+  const inputs = { features: columns("float64", about.features, number), noise: noise(shape) };
   if (about.categories.length) inputs.categories = columns("string", about.categories, (value) => String(value ?? ""));
   if (about.noisy_steps) inputs.step_noise = noise([about.noisy_steps, ...shape]);
 

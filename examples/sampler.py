@@ -3,6 +3,7 @@
 python sampler.py model.onnx conditions.json
 
 conditions.json is a list of rows, such as [{"age": 52, "region": "north"}], with null for a missing value.
+A yes/no column takes true or false, and a date takes seconds since 1970.
 """
 
 import json

@@ -158,7 +158,7 @@ def _attempts(field: tuple[int, ...]) -> list[Attempt]:
     return [
         Attempt((16, 16), 6_000, 256, aim=0.2),
         Attempt((32, 32), 12_000, 256, aim=0.3),
-        Attempt((32, 32, 32), 30_000, 256, aim=0.4),
+        Attempt((32, 32, 32), 30_000, 256, aim=0.5),
         Attempt(deeper, 60_000, 512),
         Attempt(deepest, 60_000, 1024),
         Attempt((max(*field, 128),) * len(deepest), 60_000, 1024),
