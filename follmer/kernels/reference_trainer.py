@@ -1,16 +1,19 @@
-"""The trainer in stacked torch autograd: the definition that the fused trainers are tested against."""
+"""The trainer in stacked torch autograd: the definition that the fused trainers are tested against.
+
+A step reads nothing from the host, not even its own number, so on a GPU it is replayed as a CUDA graph.
+"""
 
 import math
 
 import numpy as np
 import torch
 
-from follmer.kernels import noise
 from follmer.kernels.contract import Network
 from follmer.kernels.lesson import BEND, BETA_1, BETA_2, EPSILON, LOG_SCALE_LIMIT, Lesson, Loss, Member
 from follmer.kernels.reference import forward
+from follmer.kernels.torch_parts import held_weights, normal, philox, repeat, roster, uniform
 
-_HELD_ROWS = 4096  # evaluated at once, to bound the activations
+_HELD_EXAMPLES = 1 << 15  # evaluated at once, to bound the activations; never under a batch a member
 
 
 def gaussian_crps(y: torch.Tensor, mean: torch.Tensor, log_scale: torch.Tensor) -> torch.Tensor:
@@ -22,7 +25,10 @@ def gaussian_crps(y: torch.Tensor, mean: torch.Tensor, log_scale: torch.Tensor) 
 
 class ReferenceTrainer:
     def __init__(self, lesson: Lesson, members: list[Member], start: Network, device: str = "cpu") -> None:
-        self.lesson, self.members, self.device, self.path = lesson, members, device, f"torch {device}"
+        self.lesson, self.device = lesson, torch.device(device)
+        self.path = "torch cuda graph" if self.device.type == "cuda" else f"torch {device}"
+        self.roster, self.order = map(self._tensor, roster(members))
+        self.held_weights = held_weights(lesson, members)
         self.inputs, self.targets, self.widths, self.weights = map(
             self._tensor, (lesson.inputs, lesson.targets, lesson.widths, lesson.weights)
         )
@@ -37,26 +43,28 @@ class ReferenceTrainer:
         self.first, self.second = torch.zeros_like(self.parameters), torch.zeros_like(self.parameters)
         self.lasso = torch.zeros_like(self.parameters[:1])
         self._layers(self.lasso)[0][0][:, start.inputs - len(ramps) - lesson.inputs.shape[2] :] = lesson.lasso
-        self.reach = self._tensor(np.asarray(lesson.reach, np.float32))
+        self.reach = self._tensor(np.full(lesson.targets.shape[2], lesson.reach, np.float32))
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
-        state = (self.parameters, self.first, self.second, self.averaged)
-        chosen, members = self._tensor(active), [self.members[number] for number in active]
+        state, chosen = (self.parameters, self.first, self.second, self.averaged), self._tensor(active)
         parameters, first, second, averaged = updated = [part[chosen] for part in state]
-        rate = self._tensor(rates.astype(np.float32))[:, None]
-        for step in steps:
-            gradient = self.gradient(parameters, members, step)
+        entries, rate = self.roster[chosen], self._tensor(rates.astype(np.float32))[:, None]
+        step, betas = self._tensor(np.array([steps.start])), self._tensor(np.array([[BETA_1], [BETA_2]]))
+
+        def take_step() -> None:
+            gradient = self.gradient(parameters, entries, step)
             first.lerp_(gradient, 1 - BETA_1)
             second.lerp_(gradient * gradient, 1 - BETA_2)
-            spread = (second / (1 - BETA_2 ** (step + 1))).sqrt() + EPSILON
-            parameters -= rate * (
-                first / (1 - BETA_1 ** (step + 1)) / spread + self.lesson.decay * parameters
-            )
-            parameters -= parameters.clamp(-rate * self.lasso, rate * self.lasso)
+            first_share, second_share = (1 - betas ** step.add_(1)).float()
+            direction = first / first_share / ((second / second_share).sqrt() + EPSILON)
+            parameters.sub_(rate * (direction + self.lesson.decay * parameters))
+            parameters.sub_(parameters.clamp(-rate * self.lasso, rate * self.lasso))
             averaged.lerp_(parameters, blend)
+
+        repeat(take_step, len(steps), self.device)
         for part, value in zip(state, updated, strict=True):
             part[chosen] = value
-        return np.array([self._held_loss(number) for number in active])
+        return self._held_sums(averaged, entries).cpu().numpy() / self.held_weights[active]
 
     def keep(self, active: np.ndarray) -> None:
         chosen = self._tensor(active)
@@ -66,23 +74,25 @@ class ReferenceTrainer:
         weights, biases = self._layers(self.best.cpu())
         return Network(tuple(w.numpy().copy() for w in weights), tuple(b.numpy().copy() for b in biases))
 
-    def gradient(self, parameters: torch.Tensor, members: list[Member], step: int) -> torch.Tensor:
-        words = self._words(members, np.arange(self.lesson.batch), step, held=False)
-        places = step * self.lesson.batch + np.arange(self.lesson.batch)
-        rows = np.stack([member.train_rows[places % len(member.train_rows)] for member in members])
+    def gradient(self, parameters: torch.Tensor, entries: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+        """`parameters` and `entries` of the roster have a row a member. `step` holds one integer."""
+        _, _, start, count, _, _ = entries.split(1, dim=1)
+        examples = torch.arange(self.lesson.batch, device=self.device)
+        rows = self.order[start + (step * self.lesson.batch + examples) % count]
         with torch.enable_grad():
             leaf = parameters.detach().requires_grad_()
-            return torch.autograd.grad(self._losses(leaf, members, rows, words).mean(1).sum(), leaf)[0]
+            losses = self._losses(leaf, entries, rows, examples, step, held=False)
+            return torch.autograd.grad(losses.mean(1).sum(), leaf)[0]
 
-    def _held_loss(self, number: int) -> float:
-        member, total = self.members[number], 0.0
-        for start in range(0, len(member.held_rows), _HELD_ROWS):
-            rows = member.held_rows[start : start + _HELD_ROWS]
-            words = self._words([member], start + np.arange(len(rows)), 0, held=True)
-            total += (
-                self._losses(self.averaged[number, None], [member], rows[None], words).double().sum().item()
+    def _held_sums(self, parameters: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        *_, start, count = entries.split(1, dim=1)
+        total, size = count[:, 0].double() * 0, max(self.lesson.batch, _HELD_EXAMPLES // len(entries))
+        for examples in torch.arange(int(count.max()), device=self.device).split(size):
+            losses = self._losses(
+                parameters, entries, self.order[start + examples % count], examples, 0, True
             )
-        return total / self.lesson.weights[member.held_rows].sum(dtype=np.float64)
+            total += losses.where(examples < count, 0).sum(1, dtype=torch.float64)
+        return total
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array, device=self.device)
@@ -92,21 +102,21 @@ class ReferenceTrainer:
         parts = [piece.view(len(piece), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
         return parts[: len(parts) // 2], parts[len(parts) // 2 :]
 
-    def _words(
-        self, members: list[Member], examples: np.ndarray, step: int, held: bool
-    ) -> tuple[np.ndarray, ...]:
-        """Four words, each (members, examples, 1 + targets)."""
-        keys = np.array([member.key for member in members], np.uint64)[:, None, None]
-        return noise.philox(keys, examples[:, None], step, np.arange(1 + self.targets.shape[2]), held)
-
     def _losses(
-        self, parameters: torch.Tensor, members: list[Member], rows: np.ndarray, words: tuple[np.ndarray, ...]
+        self,
+        parameters: torch.Tensor,
+        entries: torch.Tensor,
+        row: torch.Tensor,
+        examples: torch.Tensor,
+        step: torch.Tensor | int,
+        held: bool,
     ) -> torch.Tensor:
-        """Each example's weighted loss: (members, examples)."""
-        dataset, row = self._tensor(np.array([[member.dataset] for member in members])), self._tensor(rows)
+        """Each example's weighted loss, (members, examples) like its `row`."""
+        key, dataset, *_ = entries.split(1, dim=1)
+        slots = torch.arange(1 + self.targets.shape[2], device=self.device)
+        words = philox(key[..., None], examples[:, None], step, slots, int(held))
         x, weight = self.inputs[dataset % len(self.inputs), row], self.weights[row, None]
-        jitter = self._tensor(noise.uniform(words[2][..., 1:])) - 0.5
-        y = self.targets[dataset, row] + self.widths[dataset, row] * jitter
+        y = self.targets[dataset, row] + self.widths[dataset, row] * (uniform(words[2][..., 1:]) - 0.5)
         columns, low, high, centre = self.ramps
         x = torch.cat([x, ((x[..., columns] - low) / (high - low)).clamp(0, 1) - centre], dim=-1)
 
@@ -119,9 +129,9 @@ class ReferenceTrainer:
             return (weight * gaussian_crps(y, mean, log_scale)).sum(-1)
         if self.lesson.loss == Loss.FIELD:
             law = self.lesson.time
-            drawn = law.low + (law.high - law.low) * self._tensor(noise.uniform(words[0][..., :1]))
+            drawn = law.low + (law.high - law.low) * uniform(words[0][..., :1])
             t, sigma = (drawn.sin(), drawn.cos()) if law.angle else (drawn, (1 - drawn * drawn).sqrt())
-            w = self._tensor(noise.box_muller(words[0][..., 1:], words[1][..., 1:])[0])
+            w = normal(words[0][..., 1:], words[1][..., 1:])
             x, y = torch.cat([t * y + sigma * w, t, sigma, x], dim=-1), sigma * y - t * w
             weight = weight * (t if law.times_t else 1) / (sigma * sigma if law.over_variance else 1)
         return (weight * (forward(*self._layers(parameters), x) - y) ** 2).sum(-1)

@@ -11,9 +11,14 @@ RADIANS_PER_WORD = tl.constexpr(math.pi * 2.0**-31)
 
 
 @triton.jit
+def uniform(word: tl.tensor) -> tl.tensor:
+    return (word >> 1).to(tl.float32) * 2.0**-31 + 2.0**-32
+
+
+@triton.jit
 def box_muller(radial: tl.tensor, angular: tl.tensor) -> tl.tuple:
     # The logarithm is the exact one: the fast one errs by 4e-7 near 1, which the root makes 1e-3.
-    radius = tl.sqrt(-2.0 * tl.log((radial >> 1).to(tl.float32) * 2.0**-31 + 2.0**-32))
+    radius = tl.sqrt(-2.0 * tl.log(uniform(radial)))
     angle = angular.to(tl.int32, bitcast=True).to(tl.float32) * RADIANS_PER_WORD
     if INTERPRETED:
         cosine, sine = tl.cos(angle), tl.sin(angle)

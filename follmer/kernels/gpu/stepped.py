@@ -16,6 +16,7 @@ from follmer.kernels.gpu.device import LAUNCHING, Card, DeviceBatch
 from follmer.kernels.gpu.layout import balance
 from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.reference import forward
+from follmer.kernels.torch_parts import captured
 
 # Trajectories in the buffers, by the kind of device. The interpreter pays for each one, used or not.
 CAPACITY = {"cuda": 1 << 14, "cpu": 1 << 7}
@@ -104,16 +105,8 @@ class SteppedFlow:
             update.step(self.state, u, self.table, index, noisy, noise).run()
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
         with self._buffers(), LAUNCHING:
-            # A first run compiles the kernels and sets cuBLAS up, neither of which can be captured.
-            with torch.cuda.stream(stream):
-                self._steps()
-            # In the default mode, another thread's allocation would break the capture.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._steps()
-        return graph
+            return captured(self._steps)
 
 
 def _pool(pooled: torch.Tensor, earlier: int, responses: torch.Tensor, added: int) -> None:

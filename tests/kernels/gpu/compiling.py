@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tests.kernels.cases import random_batch, random_flow
+from follmer.kernels.lesson import Loss
+from tests.kernels.cases import random_batch, random_flow, random_lesson
 
 
 def leave_the_interpreter():
@@ -54,3 +55,23 @@ def update_resources(capability, targets):
         update.finish(wide, state.z, wide, wide, torch.zeros(5, targets).double(), np.inf),
     ]
     return [measure(compile_launch(launch, capability)) for launch in launches]
+
+
+def trainer_resources(capability, *shape):
+    from follmer.kernels.gpu.resources import compile_launch, measure
+    from follmer.kernels.gpu.training.resources import blank_launches
+
+    return [measure(compile_launch(launch, capability)) for launch in blank_launches(*shape)]
+
+
+def trainer_kernels_for_many_sizes():
+    from follmer.kernels.gpu.resources import compile_launch
+    from follmer.kernels.gpu.sampler import INTERPRETER
+    from follmer.kernels.gpu.training.fused import FusedTrainer
+
+    kernels = set()
+    for members, features, batch, rows, steps in [(1, 1, 64, 160, range(1)), (3, 0, 512, 301, range(1, 17))]:
+        case = random_lesson(Loss.FIELD, members, (48, 56), 1, features, rows=rows, batch=batch)
+        launches = FusedTrainer(*case, INTERPRETER).plan(np.arange(members), steps, np.ones(members), 1)
+        kernels.add(compile_launch(launches[0], 90).hash)
+    return kernels

@@ -9,6 +9,7 @@ import pytest
 
 from follmer.kernels.gpu.layout import Layout
 from follmer.kernels.gpu.sampler import SHARED_LIMITS
+from follmer.kernels.lesson import Loss
 from tests.kernels.cases import random_flow
 from tests.kernels.gpu import compiling
 
@@ -87,3 +88,26 @@ def test_the_update_kernels_compile_without_spills(offline, capability, targets)
     for used in offline(compiling.update_resources, capability, targets):
         assert used.spill_bytes == 0
         assert used.shared_bytes <= SHARED_LIMITS[capability]
+
+
+@pytest.mark.parametrize(
+    ("capability", "loss", "layers", "targets", "features"),
+    [
+        (90, Loss.FIELD, 2, 1, 10),
+        (90, Loss.CRPS, 4, 1, 800),
+        (80, Loss.SQUARED, 2, 3, 20),
+        (89, Loss.CRPS, 3, 16, 800),
+    ],
+)
+def test_the_trainer_fits_the_chip_and_uses_tensor_cores(
+    offline, capability, loss, layers, targets, features
+):
+    for used in offline(compiling.trainer_resources, capability, loss, layers, targets, features):
+        # Two programs share one of Hopper's processors, so that one computes while the other waits.
+        assert used.shared_bytes <= SHARED_LIMITS[capability] // (2 if capability == 90 else 1)
+        assert used.spill_bytes < 1024
+        assert count(used, "HGMMA" if capability == 90 else "HMMA") > 0
+
+
+def test_members_rows_batches_and_steps_share_one_trainer(offline):
+    assert len(offline(compiling.trainer_kernels_for_many_sizes)) == 1

@@ -1,0 +1,1 @@
+"""The fused trainer: one program takes one member through many steps."""
