@@ -96,7 +96,7 @@ def pipeline(model: Path, rows: int) -> list[dict[str, float]]:
             connection.from_arrow(table).write_parquet(str(theirs))
 
     results = []
-    for draws in (1, 10, 100):
+    for draws in (1, 10):  # with few draws, reading weighs most
         jobs: dict[str, Callable[[], object]] = {
             "command": lambda draws=draws: run(*sample_command(model, conditions, draws, ours)),
             "duckdb_and_memory": lambda draws=draws: in_memory(draws),
