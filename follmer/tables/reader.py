@@ -206,6 +206,7 @@ def _delimited(path: str, zipped: bool) -> _Source:
             size,
             columns={f"c{at}": "VARCHAR" for at in range(header.extent)},
             auto_detect=False,
+            buffer_size=4_000_000,  # with the default of 32 MB, memory still grows past a million rows
             header=False,
             skiprows=header.record,
             sep=separator,
