@@ -83,12 +83,15 @@ class Regression:
     columns: int
     uniform: bool  # the features are uniform on [0, 1], or else standard normal
     mean: Callable[[np.ndarray], np.ndarray]
-    noise: Callable[[np.ndarray, np.random.Generator], np.ndarray] = lambda x, rng: rng.normal(size=x.shape[1])
+    noise: Callable[[np.ndarray, np.random.Generator], np.ndarray] = lambda x, rng: rng.normal(
+        size=x.shape[1]
+    )
 
     def draw(self, rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """X, y and the true mean."""
         X = rng.random((rows, self.columns)) if self.uniform else rng.normal(size=(rows, self.columns))
-        return X, self.mean(X.T) + self.noise(X.T, rng), self.mean(X.T)
+        y = self.mean(X.T) + self.noise(X.T, rng)
+        return X, y.round(9), self.mean(X.T)  # rounding leaves a count whole
 
 
 _LINEAR = np.random.default_rng(0).uniform(-1, 1, 11)
@@ -108,8 +111,37 @@ BOOTSTRAP_PROBLEMS = {
     "5-D (I)": Regression(
         5, True, lambda x: (2 * x[0] - x[1] + 1) ** 2 + np.abs(x[2] - 5) + np.exp(x[3] + x[4] / 2)
     ),
-    "5-D (II)": Regression(5, False, lambda x: (2 * x[0] - 1) ** 2 - x[1] ** 3 + np.exp(x[2:].sum(axis=0) / 10)),
+    "5-D (II)": Regression(
+        5, False, lambda x: (2 * x[0] - 1) ** 2 - x[1] ** 3 + np.exp(x[2:].sum(axis=0) / 10)
+    ),
     "10-D (I)": Regression(10, False, lambda x: _LINEAR[:10] @ x + _LINEAR[10]),
     "10-D (II)": Regression(10, True, _ten_two),
     "10-D (III)": Regression(10, False, _ten_three),
+}
+
+
+def _spreading_noise(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return (0.2 + x[0]) * rng.normal(size=x.shape[1])
+
+
+def _skewed_noise(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return rng.gamma(2.0, 0.5, x.shape[1]) - 1
+
+
+# Smaller problems, with noise that is not Gaussian or not even.
+COVERAGE_PROBLEMS = {
+    "heteroscedastic": Regression(3, True, lambda x: np.sin(5 * x[0]) + 2 * x[1] * x[2], _spreading_noise),
+    "skewed": Regression(4, False, lambda x: x[0] + np.tanh(2 * x[1]) + 0.3 * x[2] ** 2, _skewed_noise),
+    "heavy-tailed": Regression(
+        2,
+        True,
+        lambda x: 3 * np.exp(-8 * ((x - 0.5) ** 2).sum(axis=0)),
+        lambda x, rng: 0.5 * rng.standard_t(4, x.shape[1]),
+    ),
+    "counts": Regression(
+        3,
+        True,
+        lambda x: np.exp(1 + x[0] - x[1] ** 2),
+        lambda x, rng: rng.poisson(m := np.exp(1 + x[0] - x[1] ** 2)) - m,
+    ),
 }

@@ -9,7 +9,7 @@ from bench.machine import describe, save_result
 from bench.suite import Suite
 from follmer.atomic import atomic_write
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parent.parent / "docs"
 
 Record = dict[str, Any]
 Row = dict[str, object]  # cells by heading
@@ -31,7 +31,7 @@ def judged(value: float, form: str, least: float | None = None, most: float | No
     )
 
 
-def publish(name: str, records: list[Record], tables: str) -> None:
+def publish(name: str, records: list[Record], tables: str, page: str = "benchmarks.md") -> None:
     """Save the records, and replace what lies between the page's markers for `name`."""
     save_result(name, [_rounded(record) for record in records])
     machine = describe()
@@ -40,8 +40,8 @@ def publish(name: str, records: list[Record], tables: str) -> None:
     hardware = f"{machine['gpu']}, hosted by {hardware}" if machine["gpu"] else hardware
     text = f"\nMeasured on {machine['date']}, at load {machine['load']}: {hardware}; {versions}.\n\n{tables}"
     between = re.compile(f"(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", re.DOTALL)
-    before, after = between.split(PAGE.read_text(encoding="utf-8"))
-    with atomic_write(PAGE) as file:
+    before, after = between.split((DOCS / page).read_text(encoding="utf-8"))
+    with atomic_write(DOCS / page) as file:
         file.write((before + text + after).encode())
 
 

@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from follmer.bootstrap import DeepBootstrap
     from follmer.errors import FollmerError, FollmerWarning
     from follmer.estimator import FollmerRegressor
     from follmer.predictor import Predictor, load
 
 __version__ = "0.1.0"
-__all__ = ["FollmerError", "FollmerRegressor", "FollmerWarning", "Predictor", "load"]
+__all__ = ["DeepBootstrap", "FollmerError", "FollmerRegressor", "FollmerWarning", "Predictor", "load"]
 
 # Imported on first use, so that sampling a saved model never pays for scikit-learn.
 _HOMES = {
+    "DeepBootstrap": "bootstrap",
     "FollmerError": "errors",
     "FollmerRegressor": "estimator",
     "FollmerWarning": "errors",

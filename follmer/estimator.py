@@ -115,8 +115,12 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
     def _settings(self) -> Settings:
         return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
 
-    def _training_set(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> TrainingSet:
-        data = prepare(X, y, sample_weight, groups, () if self.categorical is None else self.categorical)
+    def _training_set(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, target_means: bool = True
+    ) -> TrainingSet:
+        data = prepare(
+            X, y, sample_weight, groups, () if self.categorical is None else self.categorical, target_means
+        )
         if not data.encoder.names:
             raise FollmerError(
                 f"X has 0 feature(s) (shape=({len(data.features)}, 0)) while a minimum of 1 is required. "

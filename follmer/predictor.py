@@ -28,9 +28,14 @@ class Running(TypedDict, total=False):
     threads: int | None
 
 
-def load(path: Path) -> "Predictor":
-    """Read a model that `save` or `follmer fit` wrote."""
-    return Predictor(load_model(path))
+def load(path: Path) -> Any:
+    """Read a saved model: a `Predictor`, or `Replicates` for a bootstrap."""
+    model = load_model(path)
+    if model.kind == "bootstrap":
+        from follmer.replicates import Replicates
+
+        return Replicates(model)
+    return Predictor(model)
 
 
 class Predictor:
@@ -178,13 +183,15 @@ class Predictor:
         return DEFAULTS
 
     def _inputs(self, X: Any, running: Running) -> tuple[Model, np.ndarray, Options]:
-        model, options = self._fitted(), self._default_options()
-        if running:
-            if unknown := running.keys() - Running.__optional_keys__:
-                raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-            chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
-            options = Options(**vars(options) | chosen)
-        return model, model.encoder.encode(X), options
+        model = self._fitted()
+        return model, model.encoder.encode(X), chosen_options(self._default_options(), running)
+
+
+def chosen_options(defaults: Options, running: Running) -> Options:
+    if unknown := running.keys() - Running.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
+    return Options(**vars(defaults) | chosen) if chosen else defaults
 
 
 def _shaped(model: Model, values: np.ndarray) -> np.ndarray:

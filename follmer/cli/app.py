@@ -12,7 +12,20 @@ import follmer
 from follmer.cli import terminal
 
 # Each is the function of its name in the module of its name. Only the one that runs is imported.
-COMMANDS = ("demo", "fit", "sample", "predict", "evaluate", "calibrate", "distill", "export", "bench", "info")
+COMMANDS = (
+    "demo",
+    "fit",
+    "sample",
+    "predict",
+    "evaluate",
+    "calibrate",
+    "bootstrap",
+    "confidence",
+    "distill",
+    "export",
+    "bench",
+    "info",
+)
 
 
 def run(arguments: list[str]) -> int:

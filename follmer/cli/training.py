@@ -71,14 +71,14 @@ class Training:
         limit_torch_threads(self.backend, self.threads)
         return settings
 
-    def read(self, path: str, encoding: str, quiet: bool) -> TrainingSet:
+    def read(self, path: str, encoding: str, quiet: bool, target_means: bool = True) -> TrainingSet:
         """The prepared table, after showing how each column was read."""
         roles = {"weight": self.weight, "group": self.group}
         others = [(name, role) for role, name in roles.items() if name is not None]
         others += [(name, "dropped") for name in self.drop or ()]
         table = read_whole(path, encoding, [*self.target, *dict(others), *(self.categorical or ())])
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
-        data = prepare(*columns, categorical=self.categorical or ())
+        data = prepare(*columns, categorical=self.categorical or (), target_means=target_means)
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
         terminal.say(f"Using {len(data.targets):,} of {counted(len(table), 'row')}.", quiet)
         for line in terminal.aligned(described):

@@ -51,7 +51,9 @@ def table_for(model: Model, options: Options) -> np.ndarray:
     name, steps = options.solver or default.name, options.steps
     if steps is None:
         # Another second-order solver gets twice the evaluations, since its error was not measured.
-        unmeasured = {"multistep": 2 * len(default.table), "midpoint": len(default.table)}
+        unmeasured = dict.fromkeys(("multistep", "graded"), 2 * len(default.table)) | {
+            "midpoint": len(default.table)
+        }
         steps = default.steps if name == default.name else unmeasured.get(name, PAPER_STEPS)
     return solver_table(name, steps, options.closing_step, model.time_range)
 

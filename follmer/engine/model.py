@@ -66,14 +66,30 @@ class Model:
 
     def fitted(self) -> "Model":
         """The fit to the real data: replicate 0 of a bootstrap, and any other model itself."""
-        if self.kind != "bootstrap":
-            return self
-        stack = self.location_scale
+        return replace(self.select(0), kind="flow") if self.kind == "bootstrap" else self
+
+    def select(self, replicate: int) -> "Model":
+        stack, own = self.location_scale, slice(replicate, replicate + 1)
         if stack is not None:
             stack = replace(
                 stack,
-                network=stack.network.select(slice(stack.folds)),
-                summary_centre=stack.summary_centre[:1],
-                summary_spread=stack.summary_spread[:1],
+                network=stack.network.select(slice(own.start * stack.folds, own.stop * stack.folds)),
+                summary_centre=stack.summary_centre[own],
+                summary_spread=stack.summary_spread[own],
             )
-        return replace(self, kind="flow", field=self.field.select(slice(1)), location_scale=stack)
+        return replace(self, field=self.field.select(own), location_scale=stack)
+
+    @staticmethod
+    def join(parts: "list[Model]") -> "Model":
+        """One bootstrap from models that differ only in their replicates' weights."""
+        stacks = [part.location_scale for part in parts if part.location_scale]
+        stack = None
+        if stacks:
+            stack = replace(
+                stacks[0],
+                network=Network.join([each.network for each in stacks]),
+                summary_centre=np.concatenate([each.summary_centre for each in stacks]),
+                summary_spread=np.concatenate([each.summary_spread for each in stacks]),
+            )
+        field = Network.join([part.field for part in parts])
+        return replace(parts[0], kind="bootstrap", field=field, location_scale=stack)

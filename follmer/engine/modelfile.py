@@ -69,16 +69,17 @@ def model_bytes(model: Model) -> bytes:
         arrays |= _named("outline", model.outline)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(description)
-    return serialise(arrays, {"follmer": text, "sha256": checksum(text, arrays)})
+    # One metadata key, since safetensors orders several at random and equal models should be equal files.
+    return serialise(arrays | {"sha256": checksum(text, arrays)}, {"follmer": text})
 
 
-def checksum(text: str, arrays: Arrays) -> str:
+def checksum(text: str, arrays: Arrays) -> np.ndarray:
     """Catches damage that leaves a file well formed, which would otherwise give wrong draws silently."""
     digest = sha256(text.encode())
     for name in sorted(arrays):
         digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
         digest.update(arrays[name].reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
@@ -96,8 +97,9 @@ def load_model(path: str | os.PathLike[str]) -> Model:
                 "upgrade follmer",
             )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        stored = arrays.pop("sha256")
         _require(
-            metadata["sha256"] == checksum(metadata["follmer"], arrays), "it is damaged (wrong checksum)"
+            np.array_equal(stored, checksum(metadata["follmer"], arrays)), "it is damaged (wrong checksum)"
         )
         return _build(description, arrays)
     except FollmerError as error:

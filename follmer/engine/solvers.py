@@ -42,12 +42,17 @@ def _diffusion(variance: Callable[[float, float], float], steps: int, closing: b
         yield _closing_row(1 - truncation)
 
 
-def _multistep(steps: int, closing: bool) -> Iterator[Row]:
-    """Two-step Adams-Bashforth, uniform in the angle. It ends at t = 1, so there is nothing to close."""
-    h = math.pi / 2 / steps
-    yield {"t": 0, "a": 1, "b": h, "q": 1}
-    for step in range(1, steps):
-        yield {"t": math.sin(step * h), "a": 1, "b": 1.5 * h, "c": -0.5 * h, "q": 1}
+def _multistep(grading: float, steps: int, closing: bool) -> Iterator[Row]:
+    """Two-step Adams-Bashforth in the angle. It ends at t = 1, so there is nothing to close.
+
+    A `grading` above 1 shortens the last steps, where separate modes and sharp edges take shape.
+    """
+    angles = math.pi / 2 * (1 - np.linspace(1, 0, steps + 1) ** grading)
+    lengths = np.diff(angles)
+    yield {"t": 0, "a": 1, "b": lengths[0], "q": 1}
+    for angle, (before, h) in zip(angles[1:-1], pairwise(lengths), strict=True):
+        lean = h * h / (2 * before)
+        yield {"t": math.sin(angle), "a": 1, "b": h + lean, "c": -lean, "q": 1}
 
 
 def _midpoint(steps: int, closing: bool) -> Iterator[Row]:
@@ -58,7 +63,8 @@ def _midpoint(steps: int, closing: bool) -> Iterator[Row]:
 
 
 SOLVERS: dict[str, Callable[[int, bool], Iterator[Row]]] = {
-    "multistep": _multistep,
+    "multistep": partial(_multistep, 1.0),
+    "graded": partial(_multistep, 1.5),
     "midpoint": _midpoint,
     "euler": _euler,
     # Deep Bootstrap, Algorithm 1.

@@ -46,13 +46,12 @@ class Loss(IntEnum):
 
 @dataclass(frozen=True)
 class TimeLaw:
-    """`t` is uniform on [low, high], or, with `angle`, the sine of an angle that is. See `Loss.FIELD`."""
+    """`t` and `σ` are the sine and cosine of an angle that is uniform on [low, high]. See `Loss.FIELD`."""
 
     low: float = 0.0
     high: float = np.pi / 2
-    angle: bool = True
     times_t: bool = False  # the loss is weighted by t
-    over_variance: bool = False  # the loss is weighted by 1/σ²
+    over_sigma: bool = False  # the loss is weighted by 1/σ
 
 
 @dataclass(frozen=True, eq=False)

@@ -130,8 +130,8 @@ class ReferenceTrainer:
         if self.lesson.loss == Loss.FIELD:
             law = self.lesson.time
             drawn = law.low + (law.high - law.low) * uniform(words[0][..., :1])
-            t, sigma = (drawn.sin(), drawn.cos()) if law.angle else (drawn, (1 - drawn * drawn).sqrt())
+            t, sigma = drawn.sin(), drawn.cos()
             w = normal(words[0][..., 1:], words[1][..., 1:])
             x, y = torch.cat([t * y + sigma * w, t, sigma, x], dim=-1), sigma * y - t * w
-            weight = weight * (t if law.times_t else 1) / (sigma * sigma if law.over_variance else 1)
+            weight = weight * (t if law.times_t else 1) / (sigma if law.over_sigma else 1)
         return (weight * (forward(*self._layers(parameters), x) - y) ** 2).sum(-1)

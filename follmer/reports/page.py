@@ -53,7 +53,7 @@ def document(title: str, parts: Iterable[str]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>{text(title)}</title><style>{_STYLE}</style></head><body>\n"
-        + "\n".join([_tag("h1", title), *parts])
+        + "\n".join([tag("h1", title), *parts])
         + "\n</body></html>\n"
     )
 
@@ -61,20 +61,20 @@ def document(title: str, parts: Iterable[str]) -> str:
 def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
     summary, left_out = evaluation.summary(), evaluation.rows_without_target
     note = f" Left out {counted(left_out, 'row')} with no target." if left_out else ""
-    yield _tag("p", f"{counted(evaluation.rows, 'row')}, scored by follmer {__version__}.{note}")
-    yield _tag("h2", "Scores")
-    yield _tag(
+    yield tag("p", f"{counted(evaluation.rows, 'row')}, scored by follmer {__version__}.{note}")
+    yield tag("h2", "Scores")
+    yield tag(
         "p", "Lower is better. CRPS judges the whole distribution and RMSE its mean, in the target's units."
     )
     yield from _score_tables(summary)
 
     draws = figures.shown_draws(evaluation, model, CHARTED_TARGETS)
     for target, (name, scores) in enumerate(summary["targets"].items()):
-        yield _tag("h2", name if model.targets > 1 else "Calibration")
+        yield tag("h2", name if model.targets > 1 else "Calibration")
         yield _interval_table(scores["intervals"])
         surplus = evaluation.intervals["coverage"] - evaluation.intervals["pit_coverage"]
         if evaluation.discrete[target] and surplus[:, target].max() > 0.005:
-            yield _tag(
+            yield tag(
                 "p",
                 "Many outcomes share a value here, so an interval that includes its ends covers "
                 "more than its level. PIT coverage splits those ties at random, and should match the level.",
@@ -82,22 +82,22 @@ def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
         if target < CHARTED_TARGETS:
             yield from _target_charts(evaluation, model, target, draws)
     if curves := figures.training_curves(model.record):
-        yield _tag("h2", "Training") + _tag("p", "Each stage keeps the weights of its lowest held-out loss.")
-        yield _charts(curves)
+        yield tag("h2", "Training") + tag("p", "Each stage keeps the weights of its lowest held-out loss.")
+        yield charts(curves)
 
 
 def _target_charts(evaluation: Evaluation, model: Model, target: int, draws: np.ndarray) -> Iterator[str]:
-    yield _charts([figures.calibration(evaluation, target), figures.pit_histogram(evaluation, target)])
-    yield _tag(
+    yield charts([figures.calibration(evaluation, target), figures.pit_histogram(evaluation, target)])
+    yield tag(
         "p",
         "A calibrated model follows the diagonal and has a flat histogram. A U shape means that its "
         "distributions are too narrow, a hump too wide, and a slope biased.",
     )
     if model.targets == 1:
-        yield _tag("h2", "Predictions")
-    yield _charts([figures.intervals_against_outcomes(evaluation, target, draws)])
-    yield _tag("h3", "The distributions of a few rows, from a low predicted mean to a high one")
-    yield _charts(figures.conditional_laws(evaluation, model, target, draws))
+        yield tag("h2", "Predictions")
+    yield charts([figures.intervals_against_outcomes(evaluation, target, draws)])
+    yield tag("h3", "The distributions of a few rows, from a low predicted mean to a high one")
+    yield charts(figures.conditional_laws(evaluation, model, target, draws))
 
 
 def _score_tables(summary: dict[str, Any]) -> Iterator[str]:
@@ -133,16 +133,16 @@ def _number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
-def _tag(name: str, words: object) -> str:
+def tag(name: str, words: object) -> str:
     return f"<{name}>{text(words)}</{name}>"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     lines = (
-        [_tag(kind, cell) for cell in row] for kind, part in (("th", [header]), ("td", rows)) for row in part
+        [tag(kind, cell) for cell in row] for kind, part in (("th", [header]), ("td", rows)) for row in part
     )
     return f"<table>{''.join('<tr>' + ''.join(cells) + '</tr>' for cells in lines)}</table>"
 
 
-def _charts(charts: list[str]) -> str:
-    return f'<div class="charts">{"".join(charts)}</div>'
+def charts(drawings: list[str]) -> str:
+    return f'<div class="charts">{"".join(drawings)}</div>'

@@ -73,7 +73,7 @@ def over_chunks(
     if is_stochastic(model, options):
         raise FollmerError(
             f"the {options.solver or model.solver.name} solver is stochastic, so it has no flow map to read "
-            "this from; use multistep, midpoint or euler, or work from draws"
+            "this from; use another solver, or work from draws"
         )
     if model.targets == 1:  # 16-bit rounding would make slopes noisy, and let close quantiles cross
         options = replace(options, precision="float32")

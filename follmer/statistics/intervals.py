@@ -38,7 +38,7 @@ def interval(
     first_row: int = 0,
 ) -> np.ndarray:
     """`auto` is conformal for a calibrated model, and otherwise quantile. Only `student-t` takes draws."""
-    level = _one_level(level)
+    level = one_level(level)
     if method not in METHODS:
         raise FollmerError(f"unknown interval method {method!r}; choose from {', '.join(METHODS)}")
     if method == "student-t":
@@ -67,10 +67,10 @@ def calibrate(model: Model, features: np.ndarray, y: np.ndarray, options: Option
 
 def conformal_supports(model: Model, level: float) -> bool:
     scores = model.conformal_scores
-    return scores is not None and _rank(len(scores), level) <= len(scores)
+    return scores is not None and conformal_rank(len(scores), level) <= len(scores)
 
 
-def _one_level(level: Any) -> float:
+def one_level(level: Any) -> float:
     levels = checked_levels(level)
     if len(levels) != 1:
         raise FollmerError(f"an interval takes one level, such as 0.9, not {level!r}")
@@ -92,7 +92,7 @@ def _student_t(
     )
 
 
-def _rank(rows: int, level: float) -> int:
+def conformal_rank(rows: int, level: float) -> int:
     return max(1, math.ceil((rows + 1) * level - 1e-9))  # 10 · 0.9 must not round up to 10
 
 
@@ -105,7 +105,7 @@ def _conformal(model: Model, features: np.ndarray, level: float, options: Option
             f"a conformal interval at {level:g} needs {math.ceil(level / (1 - level) - 1e-9):,} calibration "
             f"rows, and the model has {len(scores):,}; calibrate on more, or use the quantile method"
         )
-    rank = _rank(len(scores), level) - 1
+    rank = conformal_rank(len(scores), level) - 1
     # The slack keeps an outcome whose score ties with this one inside, whatever the rounding.
     size = np.partition(scores, rank, axis=0)[rank].clip(0) * (1 + 1e-9) + 1e-9
     before = np.minimum(np.searchsorted(_KNOTS, size) - 1, len(_KNOTS) - 2)

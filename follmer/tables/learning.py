@@ -10,6 +10,7 @@ from follmer.tables.encoder import CYCLES, Categorical, Numeric, squash
 from follmer.tables.limits import ABSURD, MAX_CATEGORIES
 
 ONE_HOT_LEVELS = 32
+ONE_HOT_LEVELS_ALONE = 256  # where no target means stand in for the rarer levels
 _ENCODED_TARGETS = 8
 _FOLDS = 10
 _SAMPLE = 50_000
@@ -70,6 +71,7 @@ def learn_categorical(
     targets: np.ndarray,
     weights: np.ndarray | None,
     groups: np.ndarray | None,
+    target_means: bool,
 ) -> tuple[Categorical, np.ndarray, np.ndarray]:
     """The column, each row's level, and (rows, m) out-of-fold values for the table's last m columns."""
     counts = np.bincount(codes, minlength=len(labels))
@@ -82,10 +84,11 @@ def learn_categorical(
     rank = np.zeros(len(labels), np.int64)
     rank[order] = np.arange(len(order))
     levels, counts = rank[codes], counts[order]
-    table = np.eye(len(order) + 1, min(len(order), ONE_HOT_LEVELS), dtype=np.float32)
+    indicators = min(len(order), ONE_HOT_LEVELS if target_means else ONE_HOT_LEVELS_ALONE)
+    table = np.eye(len(order) + 1, indicators, dtype=np.float32)
     held_out = np.empty((len(codes), 0), np.float32)
-    if len(order) <= ONE_HOT_LEVELS:
-        table[-1] = counts / len(codes)  # all zeros would be a row unlike any in training
+    if len(order) <= ONE_HOT_LEVELS or not target_means:
+        table[-1] = counts[:indicators] / len(codes)  # all zeros would be a row unlike any in training
     else:
         log_count = np.log(np.append(counts, counts.min()))
         log_count = squash((log_count - log_count[levels].mean()) / max(log_count[levels].std(), 1))

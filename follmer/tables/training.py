@@ -36,11 +36,17 @@ class TrainingSet:
 
 
 def prepare(
-    X: Any, y: Any, sample_weight: Any = None, groups: Any = None, categorical: Sequence[str | int] = ()
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    groups: Any = None,
+    categorical: Sequence[str | int] = (),
+    target_means: bool = True,
 ) -> TrainingSet:
     """Fit an encoder, and encode the rows that have every target and a weight above zero.
 
     `categorical` gives columns, by name or position, that hold categories though they may look like numbers.
+    Without `target_means` no feature depends on `y`, which a bootstrap needs, since its replicates share them.
     """
     frame, responses = as_frame(X), _responses(y)
     check_distinct(frame.names)
@@ -61,7 +67,9 @@ def prepare(
     rows = slice(None) if used.all() else np.flatnonzero(used)
     targets, weights = targets[rows], None if weights is None else weights[rows]
     groups = None if groups is None else _groups(_one_column(groups, "groups", frame.rows), rows)
-    encoder, features = _fit(frame, _declared(frame, categorical), rows, targets, weights, groups, notices)
+    encoder, features = _fit(
+        frame, _declared(frame, categorical), rows, targets, weights, groups, target_means, notices
+    )
     names = tuple(name.strip() for name in responses.names)
     return TrainingSet(
         encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices
@@ -209,6 +217,7 @@ def _fit(
     targets: np.ndarray,
     weights: np.ndarray | None,
     groups: np.ndarray | None,
+    target_means: bool,
     notices: list[str],
 ) -> tuple[Encoder, np.ndarray]:
     numeric: list[Numeric] = []
@@ -224,7 +233,9 @@ def _fit(
         elif kind is None:
             codes, labels = cells.labels(column)
             categories.append(
-                learning.learn_categorical(column.name, codes[rows], labels, targets, weights, groups)
+                learning.learn_categorical(
+                    column.name, codes[rows], labels, targets, weights, groups, target_means
+                )
             )
         else:
             values = _feature_numbers(column, kind)

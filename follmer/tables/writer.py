@@ -51,6 +51,13 @@ def check_output_path(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
             )
 
 
+def check_table_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """As `check_output_path`, and refuse a name that gives no table format."""
+    if os.fspath(path) != "-" and Path(path).suffix.lower() not in _SUFFIXES:
+        raise FollmerError(f"Cannot tell the format of {path}. End its name with {', '.join(_SUFFIXES)}.")
+    check_output_path(path, inputs)
+
+
 @contextmanager
 def open_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Output]:
     """The format follows the suffix. "-" is CSV on standard output."""
@@ -59,10 +66,8 @@ def open_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Out
         with _delimited(sys.stdout.buffer, ",") as append:
             yield Output(append, False)
         return
+    check_table_output(path, inputs)
     suffix = Path(path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise FollmerError(f"Cannot tell the format of {path}. End its name with {', '.join(_SUFFIXES)}.")
-    check_output_path(path, inputs)
     with atomic_write(path) as file:
         if suffix == ".npy":
             sink = _npy(file)

@@ -15,13 +15,18 @@ from follmer.train.loop import Schedule, Trained, fresh_network, train
 from follmer.train.recipes import Recipe, Stage, best_recipe
 from follmer.train.settings import Progress, Settings
 
-RECIPES = (Recipe("sparse", decay=0.05, lasso=1.0), Recipe("exact", decay=0.05))
+RECIPES = (
+    Recipe("one shape", decay=0.05, lasso=1e6),  # no weight on the condition survives a step
+    Recipe("sparse", decay=0.05, lasso=0.7),
+    Recipe("exact", decay=0.05),
+)
 
 _PURPOSE = 2
 _FOLDS = 5
 _JUDGED_ROWS = 1000  # scouts are added until they hold out this many rows between them
 _HELD_EXAMPLES = 8192  # held-out rows repeat, with new times and noise, to at least this many in all
-_BATCH, _STEPS, _ROUND_STEPS, _PATIENCE = 256, 30_000, 100, 400
+_SLACK = 5e-4
+_BATCH, _STEPS, _ROUND_STEPS, _PATIENCE = 256, 20_000, 100, 300
 
 
 def field_lesson(examples: Examples, conditions: np.ndarray, recipe: Recipe, objective: str) -> Lesson:
@@ -43,7 +48,9 @@ def field_members(examples: Examples, scouts: int = 0) -> list[Member]:
 def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, progress: Progress) -> Stage:
     members = field_members(examples, scouts=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
     steps = settings.max_steps or _STEPS
-    schedule = Schedule(settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, judges=len(members) - 1)
+    schedule = Schedule(
+        settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, _SLACK, judges=len(members) - 1
+    )
 
     def trial(recipe: Recipe) -> Trained:
         lesson, number = field_lesson(examples, conditions, recipe, settings.objective), RECIPES.index(recipe)
@@ -58,4 +65,4 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
         )
         return replace(trained, network=trained.network.select(slice(-1, None)))
 
-    return best_recipe(RECIPES, trial)
+    return best_recipe(RECIPES, trial, _SLACK)

@@ -24,14 +24,15 @@ from follmer.train.settings import Progress, Settings
 
 HIDDEN, FOLDS = (64, 64, 64, 64), 8
 RECIPES = (
-    Recipe("sparse", decay=0.15, lasso=0.7),
     Recipe("smooth", decay=1.5),
+    Recipe("sparse", decay=0.1, lasso=0.7),
     Recipe("exact", decay=0.03),
     Recipe("sparse ramps", decay=0.1, lasso=0.5, bins=128),
     Recipe("ramps", decay=0.15, bins=128),
 )
 
 _PURPOSE = 1
+_SLACK = 2e-4
 _RAMP_BUDGET = 768
 _HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
 _TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
@@ -51,7 +52,7 @@ _BUDGETS = (
     Budget(600, 128, 2.0, 8000, 8, 1500),
     Budget(2000, 128, 2.0, 8000, 4, 2000),
     Budget(20_000, 256, 2.0, 6000, 4, 1500),
-    Budget(400_000, 256, 3.0, 12_000, 2, 5000),
+    Budget(400_000, 256, 2.0, 14_000, 2, 5000),
     Budget(math.inf, 512, 3.0, 16_000, 2, 5000),
 )
 
@@ -114,7 +115,9 @@ def fit_location(examples: Examples, settings: Settings, progress: Progress) -> 
     def run(lesson: Lesson, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
         start = fresh_network(members[:folds], lesson.layer_sizes(HIDDEN), len(lesson.ramps))
         half_a_pass = int(np.clip(examples.rows // lesson.batch // 2, 20, 500))
-        schedule = Schedule(settings.learning_rate * budget.rate, steps, half_a_pass)
+        schedule = Schedule(
+            settings.learning_rate * budget.rate, steps, half_a_pass, max(300, 6 * half_a_pass), _SLACK / 2
+        )
         return train(lesson, members[:folds], start, schedule, settings, show)
 
     def trial(recipe: Recipe, reach: np.ndarray = reach) -> Trained:
@@ -126,7 +129,7 @@ def fit_location(examples: Examples, settings: Settings, progress: Progress) -> 
             lambda done: progress("trying recipes", min(1.0, (number + done) / count)),
         )
 
-    best = best_recipe(RECIPES, trial)
+    best = best_recipe(RECIPES, trial, _SLACK)
     # The bend pays off in rare rows, which the loss hardly sees, so it stays unless it plainly does harm.
     if reach.any() and trial(best.recipe, 0 * reach).loss < 0.98 * best.trained.loss:
         reach = 0 * reach

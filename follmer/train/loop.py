@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import torch_device
+from follmer.engine.backends import fall_back, has_gpu_driver, torch_device
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Network
+from follmer.kernels.contract import BackendUnavailable, Network
+from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
 from follmer.kernels.lesson import Lesson, Member, Trainer
 from follmer.train.settings import Settings
@@ -16,6 +17,7 @@ from follmer.train.settings import Settings
 _CUT, _CUTS = 0.3, 2  # a stall multiplies the rate by _CUT; the one after _CUTS of them ends the training
 _GAIN = 1e-4  # the least relative fall in the loss that counts as progress
 _DIVERGED = 100.0  # a loss this many times the starting one
+_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD = 64, 3  # the least that "auto" trains on a GPU
 
 
 Round = tuple[range, float]  # some steps, and their rate
@@ -27,6 +29,7 @@ class Schedule:
     max_steps: int
     round_steps: int = 50  # rounds lengthen as a run goes on
     patience: int = 300  # steps without progress that make a stall; more late in a long run
+    slack: float = 0.0  # a later round, being better averaged, is kept if its loss is this near the best
     judges: int | None = None  # the members, from the first, whose mean loss decides; all by default
 
     def rounds(self) -> Iterator[Round]:
@@ -41,7 +44,7 @@ class Schedule:
 @dataclass(frozen=True, eq=False)
 class Trained:
     network: Network  # the averaged weights at the best round
-    loss: float  # held out, at that round
+    loss: float  # the lowest held-out loss
     rounds: list[Round]  # those taken by then
     curve: list[tuple[int, float]]  # the held-out loss after each round
 
@@ -61,10 +64,22 @@ def fresh_network(members: list[Member], sizes: list[int], ramps: int = 0) -> Ne
 
 
 def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings: Settings) -> Trainer:
-    if settings.backend in ("torch", "triton"):
+    if settings.backend == "torch":
         from follmer.kernels.reference_trainer import ReferenceTrainer
 
         return ReferenceTrainer(lesson, members, start, torch_device())
+    # A member has one of the card's processors, worth about a CPU core, so only a crowd repays starting it.
+    threads = settings.threads or available_threads()
+    crowd = len(members) >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
+    if settings.backend == "triton" or (settings.backend == "auto" and crowd and has_gpu_driver()):
+        from follmer.kernels.gpu.sampler import find_card
+        from follmer.kernels.gpu.trainer import gpu_trainer
+
+        try:
+            if find_card().cuda:  # a fit in Triton's interpreter would take hours
+                return gpu_trainer(lesson, members, start)
+        except BackendUnavailable as error:
+            fall_back(settings.backend, error)
     return CpuTrainer(lesson, members, start, settings.threads)
 
 
@@ -95,8 +110,8 @@ def train(
         curve.append((steps.stop, loss))
         if loss < best * (1 - _GAIN):
             changed = steps.stop
-        if loss < best:
-            best, kept = loss, len(taken)
+        if loss < best * (1 + schedule.slack):
+            best, kept = min(best, loss), len(taken)
             trainer.keep(np.arange(len(members)))
         if steps.stop - changed >= max(schedule.patience, 3 * len(steps), steps.stop / 5):
             changed, cuts = steps.stop, cuts + 1

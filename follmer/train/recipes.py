@@ -34,6 +34,11 @@ class Stage:
     trained: Trained
 
 
-def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained]) -> Stage:
-    """The first of the recipes with the lowest held-out loss, and its trial."""
-    return min((Stage(recipe, trial(recipe)) for recipe in recipes), key=lambda stage: stage.trained.loss)
+def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained], slack: float) -> Stage:
+    """The first recipe, with its trial, whose held-out loss is within a share `slack` of the lowest.
+
+    Closer losses differ by chance, so the most cautious recipes come first.
+    """
+    stages = [Stage(recipe, trial(recipe)) for recipe in recipes]
+    lowest = min(stage.trained.loss for stage in stages)
+    return next(stage for stage in stages if stage.trained.loss <= lowest * (1 + slack))

@@ -10,65 +10,83 @@ from follmer.engine.model import Model, Solver
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerWarning
-from follmer.kernels.contract import Batch, Flow, Transform
+from follmer.kernels.contract import Flow, Transform
 from follmer.kernels.cpu.sampler import CpuSampler
-from follmer.kernels.noise import Stream, stream_keys
 
 ERROR_LIMIT = 0.01  # the mean error, in conditional standard deviations
+# At a sharp edge, a small error moves much probability. So one target's quantiles must also be this near
+# their levels, on average over rows.
+LEVEL_LIMIT = 0.005
 _MARGIN = 0.8  # rows that were not probed may err a little more
-_PROBE_ROWS, _PROBE_DRAWS = 256, 48
-_EVALUATIONS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
-_LEVEL_SCORES = np.linspace(-3.5, 3.5, 29, dtype=np.float32)  # the noise values at which monotony is checked
+_PROBE_ROWS, _PROBE_DRAWS = 192, 32
+_EVALUATIONS = (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
+_SCORES = np.linspace(
+    -3.5, 3.5, 29, dtype=np.float32
+)  # the noise at which one target's quantiles are checked
 _ROUNDING_SLACK = 1e-3
 
 
 def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | None = None) -> Solver:
-    """The cheapest solver within the limit on some of these rows, whose map is monotone for one target."""
-    rows = np.random.default_rng(seed).integers(len(features), size=_PROBE_ROWS)
-    batch = condition(model, features[rows], threads)
-    keys = stream_keys(seed, Stream.TRAINING, range(model.replicates))
+    """The cheapest solver that keeps within the limits on some of these rows."""
+    rng = np.random.default_rng(seed)
+    batch = condition(model, features[rng.integers(len(features), size=_PROBE_ROWS)], threads)
+    noise = rng.standard_normal((1, _PROBE_ROWS, _PROBE_DRAWS, model.targets), np.float32)
+    if model.targets == 1:
+        noise = np.concatenate([noise, np.tile(_SCORES[:, None], (1, _PROBE_ROWS, 1, 1))], axis=2)
     # The state's own units serve every row alike, and a constant target too.
-    batch = replace(
-        batch, location=batch.location * 0, scale=batch.scale * 0 + 1, draws=_PROBE_DRAWS, keys=keys
-    )
-    grid = replace(batch, draws=len(_LEVEL_SCORES), noise=_LEVEL_SCORES[None, None, :, None])
+    location, scale = np.zeros_like(batch.location), np.ones_like(batch.scale)
+    batch = replace(batch, location=location, scale=scale, draws=noise.shape[2], noise=noise)
     transform = Transform.identity(model.targets, model.response.transform.tail)
 
-    def solve(table: np.ndarray, reduced: bool, given: Batch = batch) -> np.ndarray:
-        out = np.empty((model.replicates, given.rows, given.draws, model.targets))
-        CpuSampler(Flow(model.field, table, transform), reduced, threads).draw(given, out)
-        return out
-
     @functools.cache
-    def fine(steps: int) -> np.ndarray:
-        return solve(solver_table("midpoint", steps, time_range=model.time_range), False)
+    def solve(name: str, steps: int, reduced: bool = False) -> list[np.ndarray]:
+        """Random draws, then quantiles: each (rows, ·, targets)."""
+        flow, out = (
+            Flow(model.field, solver_table(name, steps, True, model.time_range), transform),
+            np.empty(noise.shape),
+        )
+        CpuSampler(flow, reduced, threads).draw(batch, out)
+        return np.split(out[0], [_PROBE_DRAWS], axis=1)
 
-    def measure(name: str, steps: int, reduced: bool) -> Solver:
-        table = solver_table(name, steps, time_range=model.time_range)
-        truth = fine(32 if len(table) <= 12 else 96 if len(table) <= 48 else 512)
-        errors = np.abs(solve(table, reduced) - truth).mean(axis=2) / (truth.std(axis=2) + 1e-30)
-        return Solver(name, steps, table, reduced, float(errors.mean(axis=(0, 1)).max()))
+    def fine(evaluations: int) -> list[np.ndarray]:
+        return solve("midpoint", 32 if evaluations <= 12 else 96 if evaluations <= 48 else 512)
+
+    def measured(name: str, steps: int, reduced: bool = False) -> Solver:
+        table = solver_table(name, steps, True, model.time_range)
+        draws, truth = solve(name, steps, reduced)[0], fine(len(table))[0]
+        errors = np.abs(draws - truth).mean(axis=1) / (truth.std(axis=1) + 1e-30)
+        return Solver(name, steps, table, reduced, float(errors.mean(axis=0).max()))
 
     def passes(solver: Solver) -> bool:
-        if not solver.error < _MARGIN * ERROR_LIMIT:
-            return False
-        if model.targets > 1:
-            return True
-        mapped = solve(solver.table, False, grid)
-        return bool((np.diff(mapped, axis=2) >= -_ROUNDING_SLACK * mapped.std(axis=2, keepdims=True)).all())
+        quantiles, truth = solve(solver.name, solver.steps)[1], fine(len(solver.table))[1]
+        near = solver.error < _MARGIN * ERROR_LIMIT
+        return near and (model.targets > 1 or _sound_quantiles(quantiles[..., 0], truth[..., 0]))
 
     exact: Solver | None = None
     for evaluations in _EVALUATIONS:
         # 16-bit products run twice as fast, so they are worth up to twice the evaluations.
         if exact is not None and evaluations >= 2 * len(exact.table):
             break
-        choices = [("multistep", evaluations), ("midpoint", evaluations // 2)][: 2 - evaluations % 2]
-        best = min((measure(name, steps, False) for name, steps in choices), key=lambda solver: solver.error)
-        if passes(best):
+        choices = [("multistep", evaluations), ("graded", evaluations), ("midpoint", evaluations // 2)]
+        ranked = sorted(
+            (measured(*choice) for choice in choices[: 3 - evaluations % 2]), key=lambda s: s.error
+        )
+        if best := next(filter(passes, ranked), None):
             exact = exact or best
-            if (reduced := measure(best.name, best.steps, True)).error < _MARGIN * ERROR_LIMIT:
+            if (reduced := measured(best.name, best.steps, True)).error < _MARGIN * ERROR_LIMIT:
                 return reduced
     if exact is None:
-        message = f"even {evaluations} evaluations leave a solver error of {best.error:.1%}, or a map that is not monotone"
+        message = (
+            f"even {evaluations} evaluations do not settle the solver, whose error is {ranked[0].error:.1%}"
+        )
         warnings.warn(message, FollmerWarning, stacklevel=2)
-    return exact or best
+    return exact or ranked[0]
+
+
+def _sound_quantiles(quantiles: np.ndarray, truth: np.ndarray) -> bool:
+    """Whether a solver's values at the scores, (rows, scores), rise and lie near their levels."""
+    spread = truth.std(axis=1, keepdims=True)
+    slope = np.maximum(np.gradient(truth, _SCORES, axis=1), _ROUNDING_SLACK * spread + 1e-30)
+    level_errors = np.abs(quantiles - truth) / slope * np.exp(-(_SCORES**2) / 2) / np.sqrt(2 * np.pi)
+    rising = (np.diff(quantiles, axis=1) >= -_ROUNDING_SLACK * spread).all()
+    return bool(rising and level_errors.mean(axis=0).max() < LEVEL_LIMIT)

@@ -100,7 +100,8 @@ def repack(path, description, arrays):
         json.dumps(description),
         {name: np.array(array, order="C") for name, array in arrays.items()},
     )
-    save_file(arrays, path, {"follmer": text, "sha256": checksum(text, arrays)})
+    arrays = {name: array for name, array in arrays.items() if name != "sha256"}
+    save_file(arrays | {"sha256": checksum(text, arrays)}, path, {"follmer": text})
 
 
 @pytest.mark.parametrize("kind", KINDS)

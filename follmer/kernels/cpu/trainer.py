@@ -26,7 +26,7 @@ class CpuTrainer:
         self.state = aligned_zeros(4 * self.best.size).reshape(len(members), 4, layout.size)
         self.state[:, _PARAMETERS] = self.state[:, _AVERAGED] = self.best
         time = lesson.time
-        self.law = np.array([time.low, time.high, time.angle, time.times_t, time.over_variance], np.float64)
+        self.law = np.array([time.low, time.high, time.times_t, time.over_sigma], np.float64)
         self.reach = np.full(lesson.targets.shape[2], lesson.reach, np.float32)
         self.held_weights = np.array([lesson.weights[m.held_rows].sum(dtype=np.float64) for m in members])
         rows = 4 + lesson.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])

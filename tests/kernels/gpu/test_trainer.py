@@ -71,8 +71,8 @@ def many_ramps(count):
     [
         (Loss.FIELD, {"hidden": (64, 64), "targets": 1, "features": 12, "batch": 256}),  # a full panel
         (Loss.FIELD, {"hidden": (48, 56), "targets": 1, "features": 61, "batch": 192}),  # a bias left over
-        (Loss.FIELD, {"targets": 3, "features": 0, "time": TimeLaw(0.1, 0.9, False, times_t=True)}),
-        (Loss.FIELD, {"ramps": True, "time": TimeLaw(0.1, 1.5, over_variance=True), "batch": 64}),
+        (Loss.FIELD, {"targets": 3, "features": 0, "time": TimeLaw(0.1, 0.9, times_t=True)}),
+        (Loss.FIELD, {"ramps": True, "time": TimeLaw(0.1, 1.5, over_sigma=True), "batch": 64}),
         (Loss.CRPS, {"hidden": (64, 33, 7, 64), "targets": 1, "ramps": True, "reach": 3.0}),
         (Loss.CRPS, {"targets": MAX_TARGETS, "features": 17, "batch": 64}),
         (Loss.CRPS, {"targets": 3, "features": 0, "batch": 64}),

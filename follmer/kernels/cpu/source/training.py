@@ -27,7 +27,6 @@ from follmer.kernels.cpu.source.lanes import (
     routine,
     splat,
     splat_word,
-    sqrt,
     store,
     total,
     where,
@@ -66,9 +65,9 @@ def _draw_examples(
     t = sigma = splat(0.0)
     if loss == _FIELD:
         t = fma(uniform(_words(key, example, step, 0, held)[0]), law[1] - law[0], law[0])
-        t, sigma = sin_cos(t) if law[2] else (t, sqrt(1.0 - t * t))
-        weight = load(weights, 0) * t if law[3] else load(weights, 0)
-        store(weights, 0, weight / (sigma * sigma) if law[4] else weight)
+        t, sigma = sin_cos(t)
+        weight = load(weights, 0) * t if law[2] else load(weights, 0)
+        store(weights, 0, weight / sigma if law[3] else weight)
         store(column, 0, t)
         store(column, LANES, sigma)
         for lane in range(LANES):

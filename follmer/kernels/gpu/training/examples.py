@@ -43,12 +43,12 @@ def words(
 @triton.jit
 def draw_time(word: tl.tensor, law: tl.tuple) -> tl.tuple:
     """t, σ and the factor on the example's weight."""
-    low, span, angle, times_t, over_variance = law
+    low, span, times_t, over_sigma = law
     drawn = low + span * uniform(word)
-    # The exact cosine: the fast one's error is absolute, and 1/σ² would magnify it.
-    t = tl.where(angle != 0, tl.sin(drawn), drawn)
-    sigma = tl.where(angle != 0, tl.cos(drawn), tl.sqrt(tl.maximum(1.0 - drawn * drawn, 0.0)))
-    return t, sigma, tl.where(times_t != 0, t, 1.0) / tl.where(over_variance != 0, sigma * sigma, 1.0)
+    # The exact cosine: the fast one's error is absolute, and 1/σ would magnify it.
+    t = tl.sin(drawn)
+    sigma = tl.cos(drawn)
+    return t, sigma, tl.where(times_t != 0, t, 1.0) / tl.where(over_sigma != 0, sigma, 1.0)
 
 
 @triton.jit

@@ -47,7 +47,7 @@ class FusedTrainer:
             "decay": float(lesson.decay),
             "time_low": float(time.low),
             "time_span": float(time.high - time.low),
-            **{name: int(getattr(time, name)) for name in ("angle", "times_t", "over_variance")},
+            **{name: int(getattr(time, name)) for name in ("times_t", "over_sigma")},
             "LOSS": int(lesson.loss),
             "TARGETS": targets,
             "HEAD_ROWS": layout.head_rows,

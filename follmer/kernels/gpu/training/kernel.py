@@ -24,7 +24,7 @@ KEY, DATASET, TRAIN, HELD = (
 )
 # Triton would compile again when one of these is 1 or a multiple of 16. Other sizes always are multiples.
 _COUNTS = ["rows", "input_rows", "features", "first_ramp", "first_step", "steps"]
-_FLAGS = ["angle", "times_t", "over_variance"]
+_FLAGS = ["times_t", "over_sigma"]
 
 
 @triton.jit(do_not_specialize=_COUNTS + _FLAGS)
@@ -61,9 +61,8 @@ def run_batches(
     blend: tl.tensor,
     time_low: tl.tensor,
     time_span: tl.tensor,
-    angle: tl.tensor,
     times_t: tl.tensor,
-    over_variance: tl.tensor,
+    over_sigma: tl.tensor,
     LOSS: tl.constexpr,
     TARGETS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
@@ -78,7 +77,7 @@ def run_batches(
     dataset = tl.load(entry + DATASET)
     cells = dataset * rows * TARGETS
     data = (inputs + dataset * input_rows * features, targets + cells, widths + cells, weights)
-    law = (time_low, time_span, angle, times_t, over_variance)
+    law = (time_low, time_span, times_t, over_sigma)
     sources = (offsets, lows, slopes, centres, first_ramp)
 
     span = entry + (TRAIN if LEARN else HELD)

@@ -1,0 +1,74 @@
+"""Other libraries on one UCI split. It needs only numpy and the library, so it runs in any environment.
+
+python -m bench.accuracy_peers DATA PEER SET OUT.npz
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+
+import numpy as np
+
+from bench.problems import uci_split
+
+DRAWS = 200
+
+Sampler = Callable[[np.ndarray], np.ndarray]  # from test rows to (rows, DRAWS)
+
+
+def treeffuser(X: np.ndarray, y: np.ndarray) -> Sampler:
+    from treeffuser import Treeffuser
+
+    model = Treeffuser(seed=0, n_jobs=1)
+    model.fit(X, y)
+    return lambda rows: model.sample(rows, n_samples=DRAWS, n_parallel=50, seed=0).reshape(DRAWS, -1).T
+
+
+def ngboost(X: np.ndarray, y: np.ndarray) -> Sampler:
+    from ngboost import NGBRegressor
+
+    model = NGBRegressor(random_state=0, verbose=False).fit(X, y)
+    return lambda rows: model.pred_dist(rows).sample(DRAWS).T
+
+
+def quantile_forest(X: np.ndarray, y: np.ndarray) -> Sampler:
+    from quantile_forest import RandomForestQuantileRegressor
+
+    model = RandomForestQuantileRegressor(random_state=0).fit(X, y)
+    return lambda rows: model.predict(rows, quantiles=((np.arange(DRAWS) + 0.5) / DRAWS).tolist())
+
+
+def engression(X: np.ndarray, y: np.ndarray) -> Sampler:
+    """Its defaults underfit these tables, so it gets a higher rate, three layers and 1,000 epochs."""
+    import torch
+    from engression import engression
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    varied = X.std(axis=0) > 1e-9
+
+    def tensor(values: np.ndarray) -> "torch.Tensor":
+        return torch.tensor(values, dtype=torch.float32)
+
+    model = engression(
+        tensor(X[:, varied]), tensor(y[:, None]), lr=3e-3, num_layer=3, num_epochs=1000, verbose=False
+    )
+    return lambda rows: model.sample(tensor(rows[:, varied]), sample_size=DRAWS)[:, 0].numpy()
+
+
+PEERS = {
+    "Treeffuser": treeffuser,
+    "NGBoost": ngboost,
+    "quantile-forest": quantile_forest,
+    "engression": engression,
+}
+
+if __name__ == "__main__":
+    folder, peer, name, out = sys.argv[1:]
+    X, y, test_rows, _ = uci_split(folder, name)
+    np.random.seed(0)
+    import_module(PEERS[peer].__name__)  # not part of the fit's time
+    start = time.process_time()
+    sample = PEERS[peer](X, y)
+    np.savez(out, seconds=time.process_time() - start, draws=sample(test_rows))

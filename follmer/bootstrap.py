@@ -1,0 +1,79 @@
+"""The scikit-learn estimator for the deep bootstrap."""
+
+import os
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
+
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.errors import FollmerError
+from follmer.estimator import FollmerRegressor
+from follmer.progress import progress_bar
+from follmer.replicates import Replicates
+from follmer.train.bootstrap import Plan, bootstrap_model
+from follmer.train.checkpoint import resumable_seed
+
+
+class DeepBootstrap(RegressorMixin, BaseEstimator, Replicates):
+    """Confidence intervals for the conditional mean or a quantile. Once fitted, it is a `Replicates`.
+
+    Parameters
+    ----------
+    estimator : FollmerRegressor or None
+        The settings of the fit. It is not changed.
+    n_replicates : int
+    procedure : {"default", "paper"}
+        "paper" is the Deep Bootstrap paper's: its objective, network, solver, fresh starts and interval.
+    warm_start : bool
+        Let a replicate continue from the fitted weights, where a fresh start would take longer.
+    checkpoint : path or None
+        A folder that keeps finished replicates. Fitting again with it resumes an interrupted run.
+    random_state : int, numpy generator or None
+        None takes the estimator's.
+    verbose : bool
+        Show a progress bar.
+    """
+
+    def __init__(
+        self,
+        estimator: FollmerRegressor | None = None,
+        n_replicates: int = Plan.replicates,
+        *,
+        procedure: str = Plan.procedure,
+        warm_start: bool = Plan.warm_start,
+        checkpoint: str | os.PathLike[str] | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.estimator = estimator
+        self.n_replicates = n_replicates
+        self.procedure = procedure
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        estimator = self._estimator()
+        settings = estimator._settings()
+        plan = Plan(self.n_replicates, self.procedure, self.warm_start, self.checkpoint)
+        data = estimator._training_set(X, y, sample_weight, None, target_means=False)
+        random_state = estimator.random_state if self.random_state is None else self.random_state
+        seed = resumable_seed(self.checkpoint, random_state)
+        with progress_bar(bool(self.verbose or estimator.verbose)) as progress:
+            self.model_ = bootstrap_model(data, settings, plan, seed, progress)
+        return self
+
+    def _estimator(self) -> FollmerRegressor:
+        if not isinstance(self.estimator, FollmerRegressor | None):
+            raise FollmerError(f"estimator must be a FollmerRegressor, not a {type(self.estimator).__name__}")
+        return FollmerRegressor() if self.estimator is None else self.estimator
+
+    def _fitted(self) -> Model:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+    def _default_options(self) -> Options:
+        return self._estimator()._default_options()

@@ -1,0 +1,96 @@
+"""A fitted bootstrap's methods. Like `Predictor`, it needs neither torch nor scikit-learn."""
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.engine.modelfile import save_model
+from follmer.engine.sampling import DEFAULTS, resolve_seed
+from follmer.predictor import Path, Predictor, Running, chosen_options
+from follmer.statistics.confidence import PAPER_DRAWS, Confidence, confidence, statistic
+
+
+class Replicates:
+    """A fit and its bootstrap replicates.
+
+    Shapes are given for a 1-D `y`; a 2-D `y` adds a last axis of targets. `quantile` asks about that
+    conditional quantile instead of the mean. Only the paper's procedure takes `n_samples` random draws.
+    """
+
+    model_: Model
+
+    def __init__(self, model: Model) -> None:
+        self.model_ = model
+
+    @property
+    def predictor_(self) -> Predictor:
+        """The fit to the real data, with prediction intervals and the rest."""
+        return Predictor(self._fitted().fitted())
+
+    @property
+    def n_replicates_(self) -> int:
+        return self._fitted().replicates - 1
+
+    def predict(
+        self,
+        X: Any,
+        *,
+        quantile: float | None = None,
+        n_samples: int = PAPER_DRAWS,
+        random_state: Any = 0,
+        **running: Unpack[Running],
+    ) -> np.ndarray:
+        """The estimate: (rows,)."""
+        model, options = self._fitted().fitted(), chosen_options(self._default_options(), running)
+        values, _ = statistic(
+            model, model.encoder.encode(X), quantile, options, n_samples, resolve_seed(random_state)
+        )
+        return self._shaped(values[0])
+
+    def confidence(
+        self,
+        X: Any,
+        level: float = 0.95,
+        method: str = "auto",
+        *,
+        quantile: float | None = None,
+        n_samples: int = PAPER_DRAWS,
+        random_state: Any = 0,
+        **running: Unpack[Running],
+    ) -> Confidence:
+        """The `estimate`, `standard_error`, `lower`, `upper` and `monte_carlo_error`: each (rows,).
+
+        `method` is "bias-aware", "symmetric", "percentile", "reflected", or "band", which holds over all
+        rows of `X` at once. "auto" is bias-aware, or reflected under the paper's procedure.
+        """
+        model, options = self._fitted(), chosen_options(self._default_options(), running)
+        features, seed = model.encoder.encode(X), resolve_seed(random_state)
+        found = confidence(model, features, level, method, quantile, options, n_samples, seed)
+        return Confidence(*map(self._shaped, vars(found).values()))
+
+    def confidence_interval(
+        self, X: Any, level: float = 0.95, method: str = "auto", **more: Any
+    ) -> np.ndarray:
+        """Where the true conditional mean or quantile lies: (rows, 2). It takes `confidence`'s arguments."""
+        found = self.confidence(X, level, method, **more)
+        return np.stack([found.lower, found.upper], axis=1)
+
+    def sample(self, X: Any, n_samples: int = 1, random_state: Any = None, **more: Any) -> np.ndarray:
+        """Draws from the fit and then from each replicate: (1 + replicates, rows, n_samples)."""
+        return Predictor(self._fitted()).sample(
+            X, n_samples, random_state, **vars(self._default_options()) | more
+        )
+
+    def save(self, path: Path) -> None:
+        save_model(self._fitted(), path)
+
+    def _fitted(self) -> Model:
+        return self.model_
+
+    def _default_options(self) -> Options:
+        return DEFAULTS
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return values[..., 0] if self.model_.response.flat else values

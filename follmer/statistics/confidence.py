@@ -1,0 +1,154 @@
+"""Confidence intervals from bootstrap replicates: where a row's true mean or quantile lies.
+
+They are not prediction intervals, which say where a new response falls and never shrink to nothing.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk, sample
+from follmer.errors import FollmerError
+from follmer.statistics import summaries
+from follmer.statistics.flowmap import is_stochastic
+from follmer.statistics.intervals import conformal_rank, one_level
+
+METHODS = ("auto", "bias-aware", "symmetric", "percentile", "reflected", "band")
+PAPER_DRAWS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Confidence:
+    """Each array is (rows, targets)."""
+
+    estimate: np.ndarray  # from the fit to the real data
+    standard_error: np.ndarray  # the replicates' standard deviation
+    lower: np.ndarray
+    upper: np.ndarray
+    # The part of the estimate's error that more draws would remove. 0 where it comes from the flow map.
+    monte_carlo_error: np.ndarray
+
+
+def chosen_method(method: str, paper: bool) -> str:
+    if method not in METHODS:
+        raise FollmerError(f"unknown interval method {method!r}; choose from {', '.join(METHODS)}")
+    return method if method != "auto" else "reflected" if paper else "bias-aware"
+
+
+def supported_level(level: float, method: str, replicates: int) -> float:
+    """An interval's end is an order statistic of the replicates, so too few of them cannot give it."""
+    level = one_level(level)
+    reach = (1 + level) / 2 if method in ("percentile", "reflected") else level
+    if conformal_rank(replicates, reach) > replicates:
+        raise FollmerError(
+            f"a {method} interval at {level:g} needs at least {math.ceil(reach / (1 - reach) - 1e-9):,} "
+            f"replicates, not {replicates:,}"
+        )
+    return level
+
+
+def statistic(
+    model: Model,
+    features: np.ndarray,
+    quantile: float | None = None,
+    options: Options = DEFAULTS,
+    draws: int = PAPER_DRAWS,
+    seed: int = 0,
+    first_row: int = 0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each replicate's mean or quantile, and its Monte Carlo error: both (replicates, rows, targets).
+
+    Only a stochastic solver, as in the paper's procedure, takes `draws`.
+    """
+    if not is_stochastic(model, options):
+        if quantile is None:
+            values = summaries.mean(model, features, options)
+        else:
+            values = summaries.quantiles(model, features, one_level(quantile), options)[:, :, 0]
+        return values, np.zeros_like(values)
+    if quantile is None:
+        found = moments(model, features, draws, seed, options, first_row=first_row)
+        return found[..., 0], np.sqrt(found[..., 1] / max(draws - 1, 1))
+    # The levels one standard error either side of the quantile's bracket its Monte Carlo error.
+    level = one_level(quantile)
+    levels = (level + np.array([-1, 0, 1]) * math.sqrt(level * (1 - level) / draws)).clip(0, 1)
+    size = rows_per_chunk(model, draws)
+    below, values, above = np.concatenate(
+        [
+            np.quantile(
+                sample(model, features[at : at + size], draws, seed, options, first_row=first_row + at),
+                levels,
+                axis=2,
+            )
+            for at in range(0, max(len(features), 1), size)
+        ],
+        axis=2,
+    )
+    return values, (above - below) / 2
+
+
+def confidence(
+    model: Model,
+    features: np.ndarray,
+    level: float = 0.95,
+    method: str = "auto",
+    quantile: float | None = None,
+    options: Options = DEFAULTS,
+    draws: int = PAPER_DRAWS,
+    seed: int = 0,
+) -> Confidence:
+    """Replicates are reduced a chunk of rows at a time. A band holds over all of a target's rows at once."""
+    count = model.replicates - 1
+    method = chosen_method(method, is_stochastic(model, options))
+    level = supported_level(level, method, count)
+    estimate, error, below, above, noise = np.empty((5, len(features), model.targets))
+    peaks, size = np.zeros((count, model.targets)), rows_per_chunk(model, 8)
+    for start in range(0, len(features), size):
+        rows = slice(start, start + size)
+        values, monte_carlo = statistic(model, features[rows], quantile, options, draws, seed, start)
+        departures = values[1:] - values[0]
+        estimate[rows], error[rows], noise[rows] = values[0], departures.std(axis=0, ddof=1), monte_carlo[0]
+        below[rows], above[rows] = margins(departures, level, method)
+        if method == "band":
+            peaks = np.maximum(peaks, _studentised(departures).max(axis=1))
+    factor = _order_statistic(peaks, level) if method == "band" else 1
+    bounds = model.response.transform.lower, model.response.transform.upper
+    lower, upper = (estimate - factor * below).clip(*bounds), (estimate + factor * above).clip(*bounds)
+    return Confidence(estimate, error, lower, upper, noise)
+
+
+def margins(departures: np.ndarray, level: float, method: str) -> tuple[np.ndarray, np.ndarray]:
+    """How far the interval reaches below and above the estimate, from (replicates, ...) departures from it.
+
+    A band's margins are still to be multiplied by a factor that all rows share.
+    """
+    if method in ("percentile", "reflected"):
+        low, high = np.quantile(departures, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
+        return (high, -low) if method == "reflected" else (-low, high)  # reflected is the paper's eq. 11
+    if method == "symmetric":
+        half = _order_statistic(np.abs(departures), level)
+    elif method == "bias-aware":
+        # The fit is smoother than the truth, so replicates of it show less bias than it has itself.
+        # Adding their bias in full, rather than in quadrature, makes up for that.
+        bias = departures.mean(axis=0)
+        half = np.abs(bias) + _order_statistic(np.abs(departures - bias), level)
+    else:
+        half = np.sqrt((departures**2).mean(axis=0))
+    return half, half
+
+
+def _order_statistic(values: np.ndarray, level: float) -> np.ndarray:
+    rank = conformal_rank(len(values), level) - 1
+    return np.partition(values, rank, axis=0)[rank]
+
+
+def _studentised(departures: np.ndarray) -> np.ndarray:
+    """Each departure over the others' root mean square, as the estimate's own error would be."""
+    squares = departures**2
+    others = (squares.sum(axis=0) - squares) / (len(squares) - 1)
+    # Where one replicate alone departs, as a whole number's quantile may, it is measured against them all.
+    others = np.where(others > 1e-9 * squares, others, squares.mean(axis=0))
+    return np.sqrt(np.divide(squares, others, out=np.zeros_like(squares), where=others > 0))

@@ -1,0 +1,63 @@
+"""Finished replicates on disk, so that an interrupted bootstrap resumes with the same result."""
+
+import contextlib
+import os
+import re
+from hashlib import sha256
+from pathlib import Path
+
+from follmer.engine.model import Model
+from follmer.engine.modelfile import load_model, model_bytes, save_model
+from follmer.engine.sampling import resolve_seed
+from follmer.errors import FollmerError
+
+Folder = str | os.PathLike[str]
+
+_OWN_FILE = re.compile(r"seed-\d+|replicate-[0-9a-f]{16}-\d+\.follmer")
+
+
+class Checkpoint:
+    """Files are named after the fit that they came from, so another table, seed or setting never mixes in."""
+
+    def __init__(self, folder: Folder | None, fitted: Model, variant: str) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self.name = sha256(model_bytes(fitted) + variant.encode()).hexdigest()[:16]
+
+    def read(self, number: int) -> Model | None:
+        with contextlib.suppress(FollmerError):  # one that is missing or damaged is trained again
+            return self.folder and load_model(self._path(self.folder, number))
+        return None
+
+    def write(self, number: int, replicate: Model) -> None:
+        if self.folder:
+            self.folder.mkdir(exist_ok=True)
+            save_model(replicate, self._path(self.folder, number))
+
+    def _path(self, folder: Path, number: int) -> Path:
+        return folder / f"replicate-{self.name}-{number}.follmer"
+
+
+def resumable_seed(folder: Folder | None, random_state: object) -> int:
+    """Without a `random_state`, a run leaves its fresh seed in the folder, for the next one to find."""
+    if folder is None:
+        return resolve_seed(random_state)
+    try:
+        Path(folder).mkdir(exist_ok=True)
+    except OSError as error:
+        raise FollmerError(f"cannot make the checkpoint folder {folder}: {error.strerror}") from None
+    if random_state is not None:
+        return resolve_seed(random_state)
+    earlier = sorted(
+        name for name in os.listdir(folder) if name.startswith("seed") and _OWN_FILE.fullmatch(name)
+    )
+    seed = resolve_seed(int(earlier[0].removeprefix("seed-")) if earlier else None)
+    Path(folder, f"seed-{seed}").touch()
+    return seed
+
+
+def discard(folder: Folder) -> None:
+    """Remove a checkpoint's own files, and the folder if nothing else is in it."""
+    with contextlib.suppress(OSError):
+        for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
+            Path(folder, name).unlink()
+        Path(folder).rmdir()

@@ -1,0 +1,105 @@
+"""Retraining the whole model on responses drawn from its own fit (Deep Bootstrap, Algorithm 2).
+
+A replicate repeats the fit's recipe and steps, as the paper does, so nothing is tuned or stopped again. Its
+data, starting weights and noise are keyed by its number, so it is the same in any stack.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from follmer.engine import sampling
+from follmer.engine.backends import Options
+from follmer.engine.model import Model
+from follmer.kernels.contract import Network
+from follmer.kernels.lesson import Lesson, Loss, Member
+from follmer.kernels.noise import Stream
+from follmer.tables.training import TrainingSet
+from follmer.train.field import field_lesson, field_members
+from follmer.train.fit import Fit, examples_of
+from follmer.train.location import cross_fit, fold_members, held_out_flags, location_lesson
+from follmer.train.loop import Round, Schedule, fresh_network, make_trainer, take_round
+from follmer.train.recipes import Stage
+from follmer.train.residuals import residual_examples
+from follmer.train.settings import Settings
+
+_CHECKED_ROWS = 256  # held out for each member, only to notice divergence
+_DIVERGED = 10.0  # a replicate's loss on its own data, over the fit's loss on the same
+_WARM_STEPS, _WARM_PASSES = 400, 2  # a warm start takes whichever is longer
+# Relative to the fit's rate. The location's is high enough to shake the weights loose from the real data.
+_WARM_RATES = {Loss.CRPS: 2.25, Loss.FIELD: 0.3}
+
+
+@dataclass(frozen=True, eq=False)
+class Retrained:
+    model: Model  # one replicate for each number
+    diverged: np.ndarray  # (replicates,), bool
+
+
+def retrain(
+    fit: Fit,
+    data: TrainingSet,
+    settings: Settings,
+    seed: int,
+    numbers: list[int],
+    warm_start: bool,
+    progress: Callable[[float], None] = lambda done: None,
+) -> Retrained:
+    """The replicates with these numbers, which count from 1."""
+    model, options = fit.model, Options(backend=settings.backend, threads=settings.threads)
+    draw = functools.partial(
+        sampling.sample, model, data.features, 1, seed, options, stream=Stream.BOOTSTRAP_DATA
+    )
+    drawn = np.concatenate([draw(first_draw=number)[:, :, 0] for number in numbers])
+    examples = replace(examples_of(data, model.response, drawn, seed), numbers=tuple(numbers))
+    stack, conditions, diverged = model.location_scale, examples.features[None], np.zeros(len(numbers), bool)
+    if stack and fit.location:
+        held = held_out_flags(examples)
+        lesson = location_lesson(examples, fit.location.recipe, stack.ramps, stack.reach)
+        network, diverged = _repeat(fit.location, lesson, fold_members(examples, held), settings, warm_start)
+        progress(0.8)
+        with np.errstate(all="ignore"):  # a diverged replicate's values are dropped later
+            crossed = cross_fit(examples, network, held, lesson, settings.threads)
+            stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
+            examples = residual_examples(examples, crossed, model.response)
+    lesson = field_lesson(examples, conditions, fit.field.recipe, model.objective)
+    field, failed = _repeat(fit.field, lesson, field_members(examples), settings, warm_start)
+    progress(1.0)
+    return Retrained(replace(model, kind="bootstrap", location_scale=stack, field=field), diverged | failed)
+
+
+def _repeat(
+    stage: Stage, lesson: Lesson, members: list[Member], settings: Settings, warm_start: bool
+) -> tuple[Network, np.ndarray]:
+    """The stage's stack for each data set, and which of them diverged."""
+    fitted, rounds = stage.trained.network, stage.trained.rounds
+    members = [replace(member, held_rows=member.held_rows[:_CHECKED_ROWS]) for member in members]
+    # Drawing the fitted folds with replacement brings in the luck of their starting weights.
+    start = fitted.select(np.array([member.key % fitted.members for member in members]))
+    expected = losses = take_round(
+        make_trainer(lesson, members, start, settings), len(members), range(0), 0.0
+    )
+
+    steps_a_pass = len(lesson.weights) * (1 if lesson.loss == Loss.FIELD else 0.75) / lesson.batch
+    warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * steps_a_pass))
+    if warm_start and rounds and rounds[-1][0].stop > warm_steps:
+        lesson, rounds = _warm_run(lesson, rounds[0][1], warm_steps, warm_steps / steps_a_pass)
+    else:
+        start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))
+    trainer = make_trainer(lesson, members, start, settings)
+    for steps, rate in rounds:
+        losses = take_round(trainer, len(members), steps, rate)
+    trainer.keep(np.arange(len(members)))
+    found, usual = (loss.reshape(-1, fitted.members).mean(axis=1) for loss in (losses, expected))
+    return trainer.kept(), ~(found <= _DIVERGED * usual)
+
+
+def _warm_run(lesson: Lesson, rate: float, steps: int, passes: float) -> tuple[Lesson, list[Round]]:
+    if lesson.loss == Loss.CRPS:
+        # A run of very few passes cannot overfit. There the penalties would only pin down weights that other
+        # data would have moved, and the intervals would come out too narrow.
+        kept = max(0.0, 1 - _WARM_PASSES / passes)
+        lesson = replace(lesson, decay=lesson.decay * kept, lasso=lesson.lasso * kept)
+    return lesson, list(Schedule(rate * _WARM_RATES[lesson.loss], steps, steps // 10).rounds())
