@@ -2,9 +2,10 @@
 
 python -m bench.distill DATA_FOLDER [PROBLEM ...]
 
-A run of every problem is saved as results/distill.json.
+Each problem's figures replace its earlier ones in results/distill.json.
 """
 
+import json
 import sys
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.machine import save_result
+from bench.machine import RESULTS, save_result
 from bench.problems import SHAPES, UCI, simulate, uci_split
 from follmer.engine.backends import Options
 from follmer.engine.model import Model
@@ -27,7 +28,7 @@ from follmer.train.settings import Settings
 PROBLEMS = (*UCI, "M3", *SHAPES)
 ONE_THREAD, SIXTEEN_STEPS = Options(threads=1), Options("multistep", 16, threads=1)
 _TRAINING_ROWS, _TEST_ROWS, _DRAWS = 5000, 1000, 500
-_VALLEY = 0.02  # of a row's highest density
+_VALLEY = 0.2  # a valley's density is under this share of the peak on each side
 
 
 def split(folder: str, name: str) -> tuple[np.ndarray, ...]:
@@ -62,7 +63,8 @@ def share_between_modes(teacher: Model, model: Model, features: np.ndarray) -> f
         draws = sample(teacher, row[None], 20_000, 2, ONE_THREAD).ravel()
         counts, edges = np.histogram(draws, 50, tuple(np.quantile(draws, [0.01, 0.99])))
         own = np.histogram(sample(model, row[None], 20_000, 3, ONE_THREAD), edges)[0]
-        shares.append(own[counts < _VALLEY * counts.max()].sum() / 20_000)
+        peaks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+        shares.append(own[counts < _VALLEY * peaks].sum() / 20_000)
     return float(np.mean(shares))
 
 
@@ -103,14 +105,14 @@ def measure(folder: str, name: str) -> dict[str, Any]:
 
 
 def main(folder: str, *names: str) -> None:
-    results = {}
+    saved = RESULTS / "distill.json"
+    results = json.loads(saved.read_text())["data"] if saved.exists() else {}
     for name in names or PROBLEMS:
         results[name] = measure(folder, name)
         for source, figures in results[name].items():
             shown = {key: float(f"{v:.3g}") if isinstance(v, float) else v for key, v in figures.items()}
             print(name, source, shown, flush=True)
-    if not names:
-        save_result("distill", results)
+    save_result("distill", results)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ class Fidelity:
 
     distance: float  # the mean; it bounds the Wasserstein-1 distance from above
     strays: float  # the share of draws further than STRAY_DISTANCE
-    reversal: float  # for one target, the furthest that 99% of the rows' maps run backwards; else 0
+    reversal: float  # for one target, the furthest that a row's map runs backwards, on average; else 0
 
     @property
     def needs(self) -> float:
@@ -231,7 +231,7 @@ class _Judge:
         return Fidelity(
             float(gaps.mean(axis=(0, 1)).max()),
             float((gaps > STRAY_DISTANCE).mean(axis=(0, 1)).max()),
-            float(np.quantile(falls.max(axis=1, initial=0), 0.99)),
+            float(falls.max(axis=1, initial=0).mean()),
         )
 
     def _draw(self, field: Network, table: np.ndarray, reduced: bool) -> np.ndarray:

@@ -155,6 +155,14 @@ def test_unusual_tables(tmp_path, case):
     assert_close(*both(*opened(tmp_path, model), model, X[:20]))
 
 
+def test_a_heavy_tailed_mean_is_bent_as_in_the_engine(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 1))
+    model = fitted(X, np.exp(2 * X[:, 0] + 0.3 * rng.normal(size=1000)))
+    assert model.location_scale.reach[0] > 0
+    assert_close(*both(*opened(tmp_path, model), model, np.linspace(0, 5, 30)[:, None]))
+
+
 @pytest.mark.parametrize("t", [0.0, 0.6, 0.9999])
 def test_the_step_graph_gives_the_field_velocity_and_score(tmp_path, t):
     model, X = awkward(), awkward_table(6, 3)[0]
