@@ -38,5 +38,5 @@ def require_memory(values: int) -> None:
     if needed > 0.75 * installed:
         raise FollmerError(
             f"the result would take {needed / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB; "
-            "stream it to a file with `follmer sample`, or sample part of the rows at a time with `first_row=`"
+            "stream it to a file with `follmer sample`, or sample some rows at a time with `first_row=`"
         )

@@ -72,7 +72,7 @@ def sample(
 ) -> np.ndarray:
     """(replicates, rows, draws, targets) in float64.
 
-    `noise` is (rows, draws, targets) and `step_noise` is (steps, rows, draws, targets). Replicates share them.
+    `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
     draws = whole_number("the number of draws", draws, 1, MAX_DRAWS - first_draw)
     shape = (len(features), draws, model.targets)
@@ -85,7 +85,7 @@ def sample(
             raise FollmerError(
                 "step_noise is only for the stochastic solvers: exponential and euler-maruyama"
             )
-        _check_noise("step_noise", step_noise, (np.count_nonzero(flow.table[:, NOISE_COLUMN]), *shape))
+        _check_noise("step_noise", step_noise, (int(np.count_nonzero(flow.table[:, NOISE_COLUMN])), *shape))
 
     out = np.empty((model.replicates, *shape))
     for rows, batch in _batches(model, features, draws, draws, seed, options, first_row, stream):
@@ -139,7 +139,7 @@ def _batches(
 
 def _check_noise(name: str, noise: np.ndarray, shape: tuple[int, ...]) -> None:
     if noise.shape != shape:
-        raise FollmerError(f"{name} must have shape {tuple(map(int, shape))}, not {noise.shape}")
+        raise FollmerError(f"{name} must have shape {shape}, not {noise.shape}")
     if not np.isfinite(noise).all():
         raise FollmerError(f"{name} holds values that are not finite")
 

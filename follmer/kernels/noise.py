@@ -28,7 +28,8 @@ class Stream(IntEnum):
 
 def philox(key: ArrayLike, *counter: ArrayLike) -> tuple[np.ndarray, ...]:
     """Four 32-bit words, held as uint64, from a 64-bit key and four 32-bit counters. Arguments broadcast."""
-    wide, c0, c1, c2, c3 = (np.asarray(part, dtype=np.uint64) for part in (key, *counter))
+    words: list[np.ndarray] = [np.asarray(part, dtype=np.uint64) for part in (key, *counter)]
+    wide, c0, c1, c2, c3 = words
     k0, k1 = wide & WORD, wide >> 32
     for _ in range(ROUNDS):
         left, right = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]

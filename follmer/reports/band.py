@@ -95,8 +95,8 @@ def write_band_report(
     ]
     explanation = (
         f"From {model.replicates - 1:,} bootstrap replicates. The other features are held as in row "
-        f"{along.typical_row + 1:,} of the query table. These are confidence intervals for the true conditional {subject}: "
-        "a new response varies far more widely, as a prediction interval shows."
+        f"{along.typical_row + 1:,} of the query table. These are confidence intervals for the true "
+        f"conditional {subject}: a new response varies far more widely, as a prediction interval shows."
     )
     page = document(f"The {subject} along {name}", [tag("p", explanation), charts(figures)])
     with atomic_write(path) as file:

@@ -166,6 +166,9 @@ class Encoder:
         unusual = (~(np.abs(flat) <= 4)).nonzero()[0]
         if len(unusual):
             flat[unusual] = squash(flat[unusual])
+            rows, columns = np.divmod(unusual[np.isnan(numbers.reshape(-1)[unusual])], len(centre))
+            for at in np.setdiff1d(columns, flagged):
+                notices.missing(self.numeric[at].name, first_row + rows[columns == at])
         if np.fmax.reduce(np.abs(numbers), axis=None) >= ABSURD:
             absurd = np.abs(numbers) >= ABSURD
             for at in np.flatnonzero(absurd.any(axis=0)):

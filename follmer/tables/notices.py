@@ -5,6 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 _SHOWN = 5
+_ABSURD = (
+    "is infinite or beyond 1e30 in {}. It is treated as an extreme value there, and no other row is affected."
+)
+_MISSING = "is missing in {}, but never was in training. It is treated as a typical value there."
 
 
 def listed(items: Sequence[object], total: int | None = None) -> str:
@@ -35,15 +39,21 @@ class Notices:
         # By column: once a batch has shown that days or months come first, it holds for later batches.
         self.day_first: dict[str, bool] = {}
         self._unseen: dict[str, tuple[int, list[str]]] = {}
-        self._absurd: dict[str, tuple[int, list[int]]] = {}
+        self._odd: dict[tuple[str, str], tuple[int, list[int]]] = {}  # by message and column
 
     def unseen(self, column: str, rows: int, values: Iterable[str]) -> None:
         count, examples = self._unseen.get(column, (0, []))
         self._unseen[column] = count + rows, list(dict.fromkeys([*examples, *values]))[:_SHOWN]
 
     def absurd(self, column: str, rows: np.ndarray) -> None:
-        count, examples = self._absurd.get(column, (0, []))
-        self._absurd[column] = count + len(rows), [*examples, *rows[:_SHOWN].tolist()][:_SHOWN]
+        self._note(_ABSURD, column, rows)
+
+    def missing(self, column: str, rows: np.ndarray) -> None:
+        self._note(_MISSING, column, rows)
+
+    def _note(self, message: str, column: str, rows: np.ndarray) -> None:
+        count, examples = self._odd.get((message, column), (0, []))
+        self._odd[message, column] = count + len(rows), [*examples, *rows[:_SHOWN].tolist()][:_SHOWN]
 
     def messages(self) -> list[str]:
         return [
@@ -51,7 +61,6 @@ class Notices:
             f"{listed([quoted(value) for value in values])}). It is treated as an average category."
             for name, (count, values) in self._unseen.items()
         ] + [
-            f"Column {name!r} is infinite or beyond 1e30 in {named_rows(rows, count)}. "
-            "It is treated as an extreme value there, and no other row is affected."
-            for name, (count, rows) in self._absurd.items()
+            f"Column {name!r} {message.format(named_rows(rows, count))}"
+            for (message, name), (count, rows) in self._odd.items()
         ]

@@ -46,7 +46,7 @@ def prepare(
     """Fit an encoder, and encode the rows that have every target and a weight above zero.
 
     `categorical` gives columns, by name or position, that hold categories though they may look like numbers.
-    Without `target_means` no feature depends on `y`, which a bootstrap needs, since its replicates share them.
+    Without `target_means` no feature depends on `y`, as a bootstrap needs: its replicates share them.
     """
     frame, responses = as_frame(X), _responses(y)
     check_distinct(frame.names)

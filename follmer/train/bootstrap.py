@@ -58,11 +58,10 @@ def bootstrap_model(
         waiting = [number for number in numbers if number not in finished]
         size = _group_size(fit, data, settings)
         for start in range(0, len(waiting), size):
-            group, done = waiting[start : start + size], len(finished)
-            retrained = retrain(
-                fit, data, settings, seed, [number + attempt * MAX_REPLICATES for number in group], warm_start,
-                lambda share: progress("replicates", (done + share * len(group)) / plan.replicates),  # noqa: B023
-            )  # fmt: skip
+            group = waiting[start : start + size]
+            keyed = [number + attempt * MAX_REPLICATES for number in group]
+            progress("replicates", len(finished) / plan.replicates)
+            retrained = retrain(fit, data, settings, seed, keyed, warm_start)
             for place, number in enumerate(group):
                 if not retrained.diverged[place]:
                     finished[number] = retrained.model.select(place)

@@ -25,7 +25,7 @@ class Checkpoint:
 
     def read(self, number: int) -> Model | None:
         with contextlib.suppress(FollmerError):  # one that is missing or damaged is trained again
-            return self.folder and load_model(self._path(self.folder, number))
+            return load_model(self._path(self.folder, number)) if self.folder else None
         return None
 
     def write(self, number: int, replicate: Model) -> None:

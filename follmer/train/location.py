@@ -33,6 +33,7 @@ RECIPES = (
 
 _PURPOSE = 1
 _SLACK = 2e-4
+_FLATTERY_ROWS = 30
 _RAMP_BUDGET = 768
 _HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
 _TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
@@ -61,7 +62,7 @@ _BUDGETS = (
 class CrossFit:
     stack: LocationScale
     summary: np.ndarray  # (datasets, rows, 2·targets), out of fold
-    shrink: np.ndarray  # (datasets, 1, targets): the residuals of all folds' average, relative to these
+    shrink: np.ndarray  # (datasets, 1, targets): the size of future residuals, relative to these
 
 
 def quantile_ramps(features: np.ndarray, bins: int) -> Ramps:
@@ -161,6 +162,8 @@ def cross_fit(
     removable = (apart / scale) ** 2 * (holders > 1)
     damping = examples.weights[:, None] / np.maximum(1, (squares + removable) / 9)
     share = (damping * removable).sum(axis=1) / ((damping * squares).sum(axis=1) + 1e-30)
-    shrink = np.sqrt(1 - (1 - 2 / folds) * share.clip(0, 1))[:, None]
+    # The same rows chose the recipe and when to stop, which flatters their residuals in a small table.
+    flattery = min(1 + _FLATTERY_ROWS / rows, 1.1)
+    shrink = flattery * np.sqrt(1 - (1 - 2 / folds) * share.clip(0, 1))[:, None]
     centre, spread = summary.mean(axis=1), summary.std(axis=1) + np.float32(0.1)
     return CrossFit(LocationScale(network, folds, lesson.ramps, reach, centre, spread), summary, shrink)

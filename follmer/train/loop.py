@@ -1,4 +1,4 @@
-"""The one fitting loop: rounds of steps, cuts of the rate when the held-out loss stalls, and early stopping."""
+"""The one fitting loop: rounds of steps, a lower rate when the held-out loss stalls, and early stopping."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

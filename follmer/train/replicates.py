@@ -5,7 +5,6 @@ data, starting weights and noise are keyed by its number, so it is the same in a
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,7 +44,6 @@ def retrain(
     seed: int,
     numbers: list[int],
     warm_start: bool,
-    progress: Callable[[float], None] = lambda done: None,
 ) -> Retrained:
     """The replicates with these numbers, which count from 1."""
     model, options = fit.model, Options(backend=settings.backend, threads=settings.threads)
@@ -59,14 +57,12 @@ def retrain(
         held = held_out_flags(examples)
         lesson = location_lesson(examples, fit.location.recipe, stack.ramps, stack.reach)
         network, diverged = _repeat(fit.location, lesson, fold_members(examples, held), settings, warm_start)
-        progress(0.8)
         with np.errstate(all="ignore"):  # a diverged replicate's values are dropped later
             crossed = cross_fit(examples, network, held, lesson, settings.threads)
             stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
             examples = residual_examples(examples, crossed, model.response)
     lesson = field_lesson(examples, conditions, fit.field.recipe, model.objective)
     field, failed = _repeat(fit.field, lesson, field_members(examples), settings, warm_start)
-    progress(1.0)
     return Retrained(replace(model, kind="bootstrap", location_scale=stack, field=field), diverged | failed)
 
 

@@ -32,7 +32,7 @@ def residual_examples(examples: Examples, crossed: CrossFit, response: Response)
 
 
 def _likely_part(distance: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where in its unit step a whole number's latent value probably lay: a shift from the middle, and a width.
+    """Where in its step a whole number's latent value probably lay: a shift from the middle, and a width.
 
     Any point of the step rounds back correctly. Spread evenly, though, the steps make a staircase that the
     field must learn for every row, and short of that its draws come out too wide. Spread as a Gaussian

@@ -12,7 +12,7 @@ from follmer.tables.notices import named_rows
 from follmer.tables.training import TrainingSet
 from follmer.train.settings import Settings
 
-# Residuals beyond this many scales are learnt on a log scale, so that outliers cannot swamp the squared error.
+# Residuals beyond this many scales are learnt on a log scale, so that outliers cannot swamp the loss.
 TAIL = 3.0
 # A value is a point mass if it has this share of the rows, and enough of them to rule out chance.
 ATOM_SHARE, ATOM_ROWS, MAX_ATOMS = 0.04, 10, 8

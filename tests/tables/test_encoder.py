@@ -252,3 +252,10 @@ for name in ("out.csv", "out.parquet"):
 assert not {"pandas", "scipy", "openpyxl"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_gap_in_a_column_that_had_none_is_named():
+    X = np.column_stack([np.arange(30.0), np.where(np.arange(30) % 5, np.arange(30.0) ** 2, np.nan)])
+    encoder, notices = prepare(X, np.arange(30.0)).encoder, Notices()
+    encoder.encode(np.array([[1, np.nan], [np.nan, 4]]), notices, first_row=10)
+    assert [message[:35] for message in notices.messages()] == ["Column 'x0' is missing in row 12, b"]

@@ -54,7 +54,7 @@ def test_five_wild_rows_do_not_spoil_the_rest(clean, spoilt):
 def test_a_constant_feature_is_ignored_and_a_constant_target_is_returned():
     X, y = linear(200)
     X[:, 2] = 7
-    model, moved = fit(X, y, 100), X + [0, 0, 1e6]
+    model, moved = fit(X, y, 100), X + np.array([0, 0, 1e6])
     np.testing.assert_array_equal(model.predict(moved), model.predict(X))
     constant = fit(X, np.full(200, 5000.0), 100)
     assert (constant.sample(X, 20) == 5000).all() and (constant.predict(X) == 5000).all()

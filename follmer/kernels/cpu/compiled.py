@@ -25,6 +25,8 @@ Argument = np.ndarray | int | float
 
 _ENTRY = "follmer_kernel"
 _DIGEST_BYTES = 32
+# numba's functions first take two places to write to: for their result, and for an exception.
+_UNREAD = (ctypes.c_void_p * 1)()
 _compiling = threading.Lock()
 
 
@@ -38,7 +40,9 @@ class Kernel:
     def __call__(self, *arguments: Argument) -> None:
         if self._function is None:
             self._load(arguments)
-        self._function(*[a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments])
+        self._function(
+            _UNREAD, _UNREAD, *[a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+        )
 
     def intermediate_code(self) -> str:
         """The kernel's LLVM IR, from numba. Its annotations give the signature."""
@@ -59,7 +63,7 @@ class Kernel:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
-            signature = ctypes.CFUNCTYPE(None, *map(_c_type, arguments))
+            signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *map(_c_type, arguments))
             self._function = signature(self._engine.get_function_address(_ENTRY))
 
 

@@ -1,5 +1,7 @@
 """Laying out a flow for the fused CPU kernel, and sharing a batch among threads."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from follmer.kernels.contract import TIME_INPUTS, Batch, Flow
@@ -30,7 +32,7 @@ class CpuSampler:
         ).astype(np.float64, order="C")
 
         sizes = [field.inputs, *self.widths, targets]
-        weights = [_pad(w, rows, columns) for w, rows, columns in zip(field.weights, sizes, sizes[1:])]  # noqa: B905, RUF007
+        weights = [_pad(w, *shape) for w, shape in zip(field.weights, pairwise(sizes), strict=True)]
         biases = [
             _pad(b[:, None], 1, columns)[:, 0] for b, columns in zip(field.biases, sizes[1:], strict=True)
         ]
@@ -64,8 +66,9 @@ class CpuSampler:
                 return array[replicate % len(array)]
 
             KERNEL(
-                self.weights[replicate], self.widths, len(self.widths), self.targets, self.features, self.reduced,
-                self.table, self.step_bias[replicate], len(self.table), self.tail, self.rules, self.slots,
+                self.weights[replicate], self.widths, len(self.widths), self.targets, self.features,
+                self.reduced, self.table, self.step_bias[replicate], len(self.table),
+                self.tail, self.rules, self.slots,
                 own(batch.conditions), own(batch.location), own(batch.scale), batch.draws,
                 keys[replicate], batch.first_row, batch.first_draw,
                 *((_ABSENT, 0) if noise is None else (own(noise), noise.shape[1])),

@@ -69,8 +69,8 @@ def _pull_back(
 
 @routine
 def backward(
-    parameters: Floats, derived: Floats, shape: Longs, layers: int, outputs: int, spans: Longs, places: Floats,
-    activations: Floats, slopes: Floats, errors: Floats, gradient: Floats, landed: Floats,
+    parameters: Floats, derived: Floats, shape: Longs, layers: int, outputs: int, spans: Longs,
+    places: Floats, activations: Floats, slopes: Floats, errors: Floats, gradient: Floats, landed: Floats,
 ) -> None:  # fmt: skip
     """Add one chunk's gradient, given the loss's derivatives `errors`: (outputs, CHUNK). Overwrites `slopes`.
 

@@ -24,9 +24,15 @@ Longs = typing.Annotated[Any, types.CPointer(types.int64)]
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-inlined: Any = numba.njit(forceinline=True, **_OPTIONS)
-routine: Any = numba.njit(**_OPTIONS)
+# No exceptions, reference counts or wrappers, so the machine code calls nothing of numba's.
+_BARE: dict[str, Any] = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+inlined: Any = numba.njit(forceinline=True, **_BARE)
+routine: Any = numba.njit(**_BARE)
 
 
 class BlockType(types.Type):
@@ -47,12 +53,14 @@ class _BlockModel(models.PrimitiveModel):
 
 
 def lower(kernel: Callable[..., None], entry: str) -> str:
-    """Compile an annotated kernel to LLVM IR whose C entry point is named `entry`."""
+    """Compile an annotated kernel to LLVM IR whose entry point is named `entry`."""
     scalars = {int: types.int64, float: types.float64}
     hints = [hint for name, hint in kernel.__annotations__.items() if name != "return"]
     signature = types.void(*(scalars.get(hint) or hint.__metadata__[0] for hint in hints))
-    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(kernel)
-    return compiled.inspect_llvm().replace(compiled.native_name, entry)
+    dispatcher = routine(kernel)
+    dispatcher.compile(signature)
+    (compiled,) = dispatcher.overloads.values()
+    return compiled.library.get_llvm_str().replace(compiled.fndesc.llvm_func_name, entry)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -180,10 +188,12 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.V
     builder.store(value, builder.bitcast(builder.gep(pointer, [index]), REAL.vector.as_pointer()), align=4)
 
 
-@intrinsic
-def at(context: Any, pointer: Any, index: Any) -> Any:
+def _at(context: Any, pointer: Any, index: Any) -> Any:
     """The pointer `index` elements on."""
     return pointer(pointer, types.int64), lambda _, builder, __, values: builder.gep(values[0], [values[1]])
+
+
+at: Any = intrinsic(_at)
 
 
 @instruction(types.CPointer(types.uint32), None)

@@ -97,7 +97,7 @@ def relu_pair(low: Block, high: Block) -> Block:
 
 @instruction(REAL, None, WORD)
 def pick(builder: ir.IRBuilder, pointer: ir.Value, indices: ir.Value) -> ir.Value:
-    """`pointer[indices]`, for indices that rise by 0 or 1 from lane to lane. Reads up to a block past them."""
+    """`pointer[indices]`, for indices that rise by 0 or 1 from lane to lane. It reads a little past them."""
 
     def permute(part: ir.Value) -> ir.Value:
         register = ir.VectorType(F32, _REGISTER)

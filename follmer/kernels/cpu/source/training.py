@@ -151,7 +151,8 @@ def train_member(
             for row in range(0, CHUNK, LANES):
                 _draw_examples(
                     loss, law, inputs, features, responses, widths, targets, row_weights, pool, count,
-                    (0 if held else step * batch) + example + row, key, example + row, 0 if held else step, held,
+                    (0 if held else step * batch) + example + row,
+                    key, example + row, 0 if held else step, held,
                     at(x, row * stride), stride, at(wanted, row), at(weights, row), spare,
                 )  # fmt: skip
             locate(x, stride, CHUNK, spans, ramps, places)

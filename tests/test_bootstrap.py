@@ -1,0 +1,174 @@
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.base import clone
+
+from follmer import DeepBootstrap, FollmerError, FollmerRegressor, FollmerWarning, load
+from follmer.engine.modelfile import model_bytes
+from follmer.statistics.confidence import margins, statistic
+from follmer.tables.training import prepare
+from follmer.train import bootstrap as driver
+from follmer.train.fit import fit_stages
+from follmer.train.replicates import retrain
+from follmer.train.settings import Settings
+
+QUERY = np.linspace(-1.5, 1.5, 40)[:, None]
+
+
+def line(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 1))
+    return X, 2 * X[:, 0] + rng.normal(size=rows)
+
+
+def quick(replicates=4, steps=60, **more):
+    return DeepBootstrap(FollmerRegressor(max_steps=steps), replicates, **{"random_state": 0} | more)
+
+
+@pytest.fixture(scope="module")
+def boot():
+    return quick(39, 300).fit(*line(1000))
+
+
+def test_errors_are_of_the_size_that_least_squares_gives_and_intervals_hold_the_truth(boot):
+    found, truth = boot.confidence(QUERY), 2 * QUERY[:, 0]
+    ratio = found.standard_error / np.sqrt((1 + QUERY[:, 0] ** 2) / 1000)
+    assert 0.8 < np.median(ratio) < 2
+    assert ((found.lower <= truth) & (truth <= found.upper)).mean() >= 0.85
+    np.testing.assert_array_equal(found.estimate, boot.predict(QUERY))
+    assert not found.monte_carlo_error.any()
+    assert (
+        np.ptp(boot.predictor_.predict_interval(QUERY, 0.95), axis=1) > 5 * (found.upper - found.lower)
+    ).all()
+
+
+def test_a_quantile_is_estimated_too(boot):
+    found = boot.confidence(QUERY, quantile=0.9, method="band")
+    truth = 2 * QUERY[:, 0] + stats.norm.ppf(0.9)
+    assert (
+        (found.lower <= truth).all()
+        and (truth <= found.upper).all()
+        and np.median(found.upper - found.lower) < 0.7
+    )
+
+
+def test_a_band_holds_its_share_of_whole_curves_and_is_wider_than_the_intervals(boot):
+    curves = statistic(boot.model_, boot.model_.encoder.encode(QUERY))[0][1:, :, 0]
+    low, high = boot.confidence_interval(QUERY, 0.8, "band").T
+    assert 0.78 <= ((low <= curves) & (curves <= high)).all(axis=1).mean() <= 0.9
+    assert (high - low).mean() > 1.1 * np.ptp(
+        boot.confidence_interval(QUERY, 0.8, "symmetric"), axis=1
+    ).mean()
+
+
+def test_intervals_on_departures_worked_by_hand():
+    departures = np.arange(-4.0, 15)[:, None]  # 19 of them, with mean 5
+    expected = {"percentile": (3, 13), "reflected": (13, 3), "symmetric": (11, 11), "bias-aware": (13, 13)}
+    for method, ends in expected.items():
+        np.testing.assert_array_equal(np.ravel(margins(departures, 0.8, method)), ends)
+
+
+@pytest.mark.parametrize("level, method", [(0.99, "auto"), (0.97, "percentile"), (95, "auto"), (0.9, "bca")])
+def test_what_the_replicates_cannot_support_is_refused(boot, level, method):
+    with pytest.raises(FollmerError):
+        boot.confidence_interval(QUERY, level, method)
+
+
+def test_replicates_save_load_pickle_and_sample(boot, tmp_path):
+    boot.save(tmp_path / "boot.follmer")
+    for copy in (load(tmp_path / "boot.follmer"), pickle.loads(pickle.dumps(boot))):
+        np.testing.assert_array_equal(copy.confidence_interval(QUERY), boot.confidence_interval(QUERY))
+        assert copy.n_replicates_ == 39 and copy.sample(QUERY, 3, 0).shape == (40, 40, 3)
+    assert clone(boot).get_params()["estimator__max_steps"] == 300
+
+
+@pytest.mark.parametrize("steps, warm_start", [(60, False), (600, True)])
+def test_a_replicate_of_a_stack_equals_itself_alone(steps, warm_start):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 2))
+    data, settings = prepare(X, np.sin(3 * X[:, 0]) + 0.01 * rng.normal(size=300)), Settings(max_steps=steps)
+    fit = fit_stages(data, settings, 0)
+    stack, alone = (
+        retrain(fit, data, settings, 0, numbers, warm_start).model for numbers in ([1, 2, 3], [3])
+    )
+    assert model_bytes(stack.select(2)) == model_bytes(alone) != model_bytes(stack.select(1))
+
+
+@pytest.mark.parametrize("random_state", [0, None])
+def test_an_interrupted_run_resumes_with_the_same_result(tmp_path, monkeypatch, random_state):
+    asked = []
+
+    def stopping(*arguments):
+        asked.append(arguments[4])
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return retrain(*arguments)
+
+    monkeypatch.setattr(driver, "retrain", stopping)
+    monkeypatch.setattr(driver, "_group_size", lambda *_: 2)
+    resumable = quick(5, checkpoint=tmp_path / "parts", random_state=random_state)
+    with pytest.raises(KeyboardInterrupt):
+        resumable.fit(*line(200))
+    resumed = resumable.fit(*line(200)).model_
+    assert asked == [[1, 2], [3, 4], [3, 4], [5]]
+    assert model_bytes(resumed) == model_bytes(
+        quick(5, random_state=resumed.record["seed"]).fit(*line(200)).model_
+    )
+
+    asked[:] = ["another table", "reuses nothing"]
+    resumable.fit(*line(200, seed=1))
+    assert asked[2:] == [[1, 2], [3, 4], [5]]
+
+
+def test_a_replicate_whose_training_blows_up_is_flagged():
+    data, settings = prepare(*line(200)), Settings(max_steps=60)
+    fit = fit_stages(data, settings, 0)
+    wild = replace(fit.location, trained=replace(fit.location.trained, rounds=[(range(60), 1e3)]))
+    assert not retrain(fit, data, settings, 0, [1, 2], False).diverged.any()
+    assert retrain(replace(fit, location=wild), data, settings, 0, [1, 2], False).diverged.all()
+
+
+def test_diverged_replicates_are_retried_then_left_out_and_reported(monkeypatch):
+    def failing(*arguments):
+        numbers = np.array(arguments[4])
+        return replace(retrain(*arguments), diverged=(numbers == 2) | (numbers % driver.MAX_REPLICATES == 3))
+
+    monkeypatch.setattr(driver, "retrain", failing)
+    with pytest.warns(FollmerWarning, match="1 replicate of 12 diverged"):
+        assert quick(12, 20).fit(*line(100)).n_replicates_ == 11
+    with pytest.raises(FollmerError, match="diverged"):
+        quick(4, 20).fit(*line(100))
+
+
+def test_rare_categories_get_wider_intervals_and_bounds_hold():
+    rng = np.random.default_rng(0)
+    codes = np.concatenate([np.zeros(600, int), np.repeat(np.arange(1, 61), 10)])
+    X = pd.DataFrame(
+        {"shop": [f"s{code}" for code in codes], "size": np.where(codes % 7, rng.normal(size=1200), np.nan)}
+    )
+    y = pd.DataFrame(
+        {"sales": 2 * rng.normal(size=61)[codes] + rng.normal(size=1200), "returns": rng.poisson(0.05, 1200)}
+    )
+    found = quick(19, 200).fit(X, y).confidence(X.iloc[[0, *range(1000, 1200, 10)]])
+    assert np.median(found.standard_error[1:, 0]) > 2.5 * found.standard_error[0, 0]
+    assert found.lower.shape == (21, 2) and found.lower[:, 1].min() >= 0
+
+
+def test_the_papers_procedure_takes_monte_carlo_means_and_reflects():
+    boot = quick(9, 800, procedure="paper").fit(*line(2000))
+    model, found = boot.model_, boot.confidence(QUERY, 0.8, n_samples=400)
+    assert (model.objective, model.location_scale, model.solver.name) == ("score", None, "exponential")
+    assert model.solver.table[:, 5].all()  # no closing step
+    means = boot.sample(QUERY, 400, 0).mean(axis=2)
+    np.testing.assert_allclose(found.estimate, means[0], atol=1e-9)
+    np.testing.assert_allclose(
+        [found.lower, found.upper], [2 * means[0] - means[1:].max(0), 2 * means[0] - means[1:].min(0)]
+    )
+    np.testing.assert_allclose(found.monte_carlo_error, 1.1 / 20, rtol=0.25)
+    assert np.abs(found.estimate - 2 * QUERY[:, 0]).mean() < 0.2
+    median = boot.confidence(QUERY, 0.8, quantile=0.5, n_samples=400)
+    assert np.median(median.monte_carlo_error) == pytest.approx(1.25 * 1.1 / 20, rel=0.25)
