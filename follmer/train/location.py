@@ -131,8 +131,9 @@ def fit_location(examples: Examples, settings: Settings, progress: Progress) -> 
         )
 
     best = best_recipe(RECIPES, trial, _SLACK)
-    # The bend pays off in rare rows, which the loss hardly sees, so it stays unless it plainly does harm.
-    if reach.any() and trial(best.recipe, 0 * reach).loss < 0.98 * best.trained.loss:
+    # The bend pays off in rows too extreme for a small table to show, so a near tie goes its way.
+    doubt = 0.02 * min(1.0, 5000 / examples.rows) ** 2
+    if reach.any() and trial(best.recipe, 0 * reach).loss < (1 - doubt) * best.trained.loss:
         reach = 0 * reach
     lesson = location_lesson(examples, best.recipe, ramps(best.recipe.bins), reach)
     trained = run(lesson, len(held), final_steps, functools.partial(progress, "location and scale"))

@@ -94,8 +94,8 @@ def _repeat(
 
 def _warm_run(lesson: Lesson, rate: float, steps: int, passes: float) -> tuple[Lesson, list[Round]]:
     if lesson.loss == Loss.CRPS:
-        # A run of very few passes cannot overfit. There the penalties would only pin down weights that other
-        # data would have moved, and the intervals would come out too narrow.
+        # A run of very few passes cannot overfit. There the full penalties would pin down weights that
+        # other data would have moved, and the intervals would come out too narrow.
         kept = max(0.0, 1 - _WARM_PASSES / passes)
-        lesson = replace(lesson, decay=lesson.decay * kept, lasso=lesson.lasso * kept)
+        lesson = replace(lesson, decay=lesson.decay * kept, lasso=lesson.lasso * (1 + kept) / 2)
     return lesson, list(Schedule(rate * _WARM_RATES[lesson.loss], steps, steps // 10).rounds())
