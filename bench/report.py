@@ -59,6 +59,7 @@ def sampling_tables(suite: Suite, records: list[Record]) -> str:
     draws = groups("draws", ("name", "evaluations"), "draws", 2)
     replicates = groups("replicates", ("solver",), "replicates", 2)
     recipes = groups("recipe", ("law",), "name", 2)
+    trainers = groups("training", ("network", "members"), "name", 3)
     peaks = [record["flops"] / record["seconds"] for record in records if record["table"] == "peak"]
     copies = [record for record in records if record["table"] in ("resident", "numpy")]
     size = f"{suite.rows:,} rows × {suite.draws} draws"
@@ -83,6 +84,7 @@ def sampling_tables(suite: Suite, records: list[Record]) -> str:
         f"A default fit against the papers' recipe, on {suite.plain_rows:,} rows × {suite.draws} draws:": (
             row for pair in recipes for row in _recipe(pair["default"], pair["papers"])
         ),
+        "Training at batch 256, in microseconds for one step of one member:": map(_training, trainers),
     }
     return "".join(markdown(title, rows) for title, rows in tables.items())
 
@@ -173,6 +175,16 @@ def _replicates(pair: dict[int, Record]) -> Row:
         "replicates": _rate(many),
         "share": judged(one["seconds"] / many["seconds"], "{:.0%}", least=0.85),
     }
+
+
+def _training(race: dict[str, Record]) -> Row:
+    ours, each = race["fused"], {name: record["seconds"] / record["steps"] for name, record in race.items()}
+    row = {"network": ours["network"], "members": ours["members"]}
+    row |= {name: f"{1e6 * seconds:.2f}" for name, seconds in each.items()}
+    applies = ours["members"] >= 200  # the targets are for a bootstrap
+    for name, target in (("single fits", 100), ("stacked torch", 4)):
+        row[f"gain on {name}"] = judged(each[name] / each["fused"], "{:.1f}×", least=applies * target)
+    return row
 
 
 def _recipe(default: Record, papers: Record) -> Iterator[Row]:

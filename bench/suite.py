@@ -19,6 +19,8 @@ class Suite:
     draws: int = 200
     one_draw_evaluations: tuple[int, ...] = (2, 4, 16)
     replicated: tuple[int, int, int] = (200, 2500, 16)  # replicates, conditions, draws
+    stacks: tuple[int, ...] = (8, 200, 1600)  # members that a GPU trains at once
+    round_steps: int = 100
     training_rows: int = 10_000
     max_steps: int | None = None
     seconds: float = 0.6  # of timed rounds for each benchmark
@@ -44,6 +46,8 @@ def _tiny(suite: Suite) -> Suite:
         draws=8,
         one_draw_evaluations=(2,),
         replicated=(2, 4, 16),
+        stacks=(1,),
+        round_steps=3,
         training_rows=300,
         max_steps=20,
         seconds=0,

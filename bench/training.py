@@ -7,7 +7,7 @@ AdamW and the running average of the weights.
 import itertools
 import math
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,7 @@ ROWS, HELD_ROWS, STEPS, ROUNDS = 5000, 256, 40, 3
 RATE, BLEND = 3e-3, 0.1
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+TorchFit = tuple[Callable[[], None], Callable[[], Network]]  # take a step; read the averaged weights
 Fit = Callable[[Lesson, list[Member], Network, int], Network]  # the last argument is the threads
 
 
@@ -47,49 +48,69 @@ def fused(lesson: Lesson, members: list[Member], start: Network, threads: int) -
 
 def single_fits(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
     torch.set_num_threads(threads)
-    fits = []
-    for number, member in enumerate(members):
-        layers = [linear(w[number], b[number]) for w, b in zip(start.weights, start.biases, strict=True)]
-        network = nn.Sequential(*[part for layer in layers for part in (layer, _activation(lesson))][:-1])
-        averaged = _torch_steps(lesson, network, list(network.parameters()), member.train_rows, ())
-        fits.append(Network(tuple(w.T[None] for w in averaged[::2]), tuple(b[None] for b in averaged[1::2])))
-    return Network.join(fits)
+    fits = (single_fit(lesson, member, start.select(slice(n, n + 1))) for n, member in enumerate(members))
+    return Network.join([_finish(fit) for fit in fits])
 
 
 def stacked(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
     torch.set_num_threads(threads)
+    return _finish(stacked_fit(lesson, members, start))
+
+
+def _finish(fit: TorchFit) -> Network:
+    step, result = fit
+    for _ in range(STEPS):
+        step()
+    return result()
+
+
+def single_fit(lesson: Lesson, member: Member, start: Network, device: str = "cpu") -> TorchFit:
+    layers = [linear(w[0], b[0]) for w, b in zip(start.weights, start.biases, strict=True)]
+    network = nn.Sequential(*[part for layer in layers for part in (layer, _activation(lesson))][:-1])
+    step, averaged = _torch_step(
+        lesson, network, list(network.to(device).parameters()), member.train_rows, ()
+    )
+    return step, lambda: Network(
+        _arrays(w.T[None] for w in averaged[::2]), _arrays(b[None] for b in averaged[1::2])
+    )
+
+
+def stacked_fit(lesson: Lesson, members: list[Member], start: Network, device: str = "cpu") -> TorchFit:
     weights, biases = (
-        [nn.Parameter(torch.tensor(p)) for p in parts] for parts in (start.weights, start.biases)
+        [nn.Parameter(torch.tensor(p, device=device)) for p in parts]
+        for parts in (start.weights, start.biases)
     )
-    activation = _activation(lesson)
-    averaged = _torch_steps(
-        lesson,
-        lambda x: forward(weights, biases, x, activation),
-        weights + biases,
-        members[0].train_rows,
-        (len(members),),
-    )
-    return Network(tuple(averaged[: len(weights)]), tuple(averaged[len(weights) :]))
+    network = partial(forward, weights, biases, activation=_activation(lesson))
+    step, averaged = _torch_step(lesson, network, weights + biases, members[0].train_rows, (len(members),))
+    return step, lambda: Network(_arrays(averaged[: len(weights)]), _arrays(averaged[len(weights) :]))
+
+
+def _arrays(tensors: Iterable[torch.Tensor]) -> tuple[np.ndarray, ...]:
+    return tuple(tensor.cpu().numpy() for tensor in tensors)
 
 
 def _activation(lesson: Lesson) -> nn.Module:
     return nn.SiLU() if lesson.loss == Loss.CRPS else nn.ReLU(inplace=True)
 
 
-def _torch_steps(
+def _torch_step(
     lesson: Lesson,
     network: Forward,
     parameters: list[Any],
     pool: np.ndarray,
     stack: tuple[int, ...],
-) -> list[np.ndarray]:
-    """Train on the rows in `pool`, with a batch for each member of `stack`. Returns the averages."""
+) -> tuple[Callable[[], None], list[torch.Tensor]]:
+    """A step on the rows in `pool`, with a batch for each member of `stack`, and the averages it moves."""
+    device, graphed = parameters[0].device, bool(stack) and parameters[0].is_cuda
     columns = (lesson.inputs[0], lesson.targets[0], lesson.widths[0], lesson.weights[:, None])
-    table, sizes = torch.from_numpy(np.hstack(columns)[pool]), [part.shape[1] for part in columns]
-    optimiser = torch.optim.AdamW(parameters, RATE, (BETA_1, BETA_2), EPSILON, lesson.decay, fused=True)
+    table, sizes = torch.from_numpy(np.hstack(columns)[pool]).to(device), [part.shape[1] for part in columns]
+    optimiser = torch.optim.AdamW(
+        parameters, RATE, (BETA_1, BETA_2), EPSILON, lesson.decay, fused=True, capturable=graphed
+    )
     averaged = [part.detach().clone() for part in parameters]
-    for _ in range(STEPS):
-        rows = torch.randint(len(table), (*stack, lesson.batch))
+
+    def step() -> None:
+        rows = torch.randint(len(table), (*stack, lesson.batch), device=device)
         x, target, width, weight = nn.functional.embedding(rows, table).split(sizes, dim=-1)
         y = torch.addcmul(target, width, torch.empty_like(target).uniform_(-0.5, 0.5))
         if lesson.loss == Loss.CRPS:
@@ -104,7 +125,8 @@ def _torch_steps(
         optimiser.step()
         with torch.no_grad():
             torch._foreach_lerp_(averaged, parameters, BLEND)
-    return [part.numpy() for part in averaged]
+
+    return step, averaged
 
 
 FITS: dict[str, Fit] = {"fused": fused, "single fits": single_fits, "stacked torch": stacked}
