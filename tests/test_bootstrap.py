@@ -34,10 +34,18 @@ def boot():
     return quick(39, 300).fit(*line(1000))
 
 
-def test_errors_are_of_the_size_that_least_squares_gives_and_intervals_hold_the_truth(boot):
+@pytest.fixture(scope="module")
+def refits():
+    """Fits to fresh tables, whose spread is what the bootstrap estimates."""
+    return [
+        FollmerRegressor(max_steps=300, random_state=seed).fit(*line(1000, seed)) for seed in range(1, 13)
+    ]
+
+
+def test_standard_errors_are_those_of_refits_and_intervals_hold_the_truth(boot, refits):
     found, truth = boot.confidence(QUERY), 2 * QUERY[:, 0]
-    ratio = found.standard_error / np.sqrt((1 + QUERY[:, 0] ** 2) / 1000)
-    assert 0.8 < np.median(ratio) < 2
+    errors = np.array([model.predict(QUERY) - truth for model in refits])
+    assert 2 / 3 < np.sqrt((found.standard_error**2).mean() / (errors**2).mean()) < 3 / 2
     assert ((found.lower <= truth) & (truth <= found.upper)).mean() >= 0.85
     np.testing.assert_array_equal(found.estimate, boot.predict(QUERY))
     assert not found.monte_carlo_error.any()
@@ -46,14 +54,11 @@ def test_errors_are_of_the_size_that_least_squares_gives_and_intervals_hold_the_
     ).all()
 
 
-def test_a_quantile_is_estimated_too(boot):
-    found = boot.confidence(QUERY, quantile=0.9, method="band")
-    truth = 2 * QUERY[:, 0] + stats.norm.ppf(0.9)
-    assert (
-        (found.lower <= truth).all()
-        and (truth <= found.upper).all()
-        and np.median(found.upper - found.lower) < 0.7
-    )
+def test_a_quantile_is_estimated_too(boot, refits):
+    found, truth = boot.confidence(QUERY, quantile=0.9, method="band"), 2 * QUERY[:, 0] + stats.norm.ppf(0.9)
+    errors = np.array([model.predict_quantiles(QUERY, [0.9])[:, 0] - truth for model in refits])
+    assert 2 / 3 < np.sqrt((found.standard_error**2).mean() / (errors**2).mean()) < 3 / 2
+    assert (found.lower <= truth).all() and (truth <= found.upper).all()
 
 
 def test_a_band_holds_its_share_of_whole_curves_and_is_wider_than_the_intervals(boot):

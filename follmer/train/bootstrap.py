@@ -4,7 +4,6 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 
-from follmer.engine.backends import has_gpu_driver
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model, Solver
 from follmer.engine.solvers import solver_table
@@ -14,6 +13,7 @@ from follmer.tables.notices import counted
 from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
 from follmer.train.fit import Fit, fit_stages
+from follmer.train.loop import training_backend
 from follmer.train.replicates import retrain
 from follmer.train.settings import Progress, Settings, silent
 
@@ -50,6 +50,9 @@ def bootstrap_model(
     paper = plan.procedure == "paper"
     fit = _paper_fit(data, settings, seed, progress) if paper else fit_stages(data, settings, seed, progress)
     warm_start = plan.warm_start and not paper
+    # Back ends round differently, so one serves all groups, however few replicates the last one holds.
+    folds = fit.model.location_scale.folds if fit.model.location_scale else 1
+    settings = replace(settings, backend=training_backend(settings, plan.replicates * folds))
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
     numbers = range(1, plan.replicates + 1)
     finished = {number: model for number in numbers if (model := checkpoint.read(number))}
@@ -89,9 +92,8 @@ def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progr
 
 
 def _group_size(fit: Fit, data: TrainingSet, settings: Settings) -> int:
-    """A GPU wants hundreds of members. A CPU wants one a thread, and small groups lose less to Ctrl-C."""
-    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpu_driver())
-    wanted = 2 * max(2, settings.threads or available_threads()) if on_cpu else 256
-    return max(
-        1, min(wanted, _GROUP_VALUES * (1 if on_cpu else 8) // (len(data.features) * fit.model.field.inputs))
-    )
+    """A GPU wants hundreds of members. A CPU wants a few a thread, and small groups lose less to Ctrl-C."""
+    affordable = _GROUP_VALUES // (len(data.features) * fit.model.field.inputs)
+    if settings.backend == "cpu":
+        return max(1, min(affordable, 2 * max(2, settings.threads or available_threads())))
+    return max(1, min(8 * affordable, 256))

@@ -34,6 +34,8 @@ RECIPES = (
 _PURPOSE = 1
 _SLACK = 2e-4
 _FLATTERY_ROWS = 30
+_SAMPLE_ROWS = 20_000
+_INTERVAL_LEVELS = np.linspace(0.8, 0.96, 9)
 _RAMP_BUDGET = 768
 _HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
 _TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
@@ -67,7 +69,7 @@ class CrossFit:
 
 def quantile_ramps(features: np.ndarray, bins: int) -> Ramps:
     """Ramps between the quantiles of each column that has more than two values."""
-    sample = features[:: max(1, len(features) // 20_000)]
+    sample = features[:: max(1, len(features) // _SAMPLE_ROWS)]
     varied = [column for column in range(sample.shape[1]) if len(np.unique(sample[:, column])) > 2]
     bins = min(bins, _RAMP_BUDGET // max(len(varied), 1))
     parts = []
@@ -157,14 +159,26 @@ def cross_fit(
             apart[dataset, own] += sign[own] * bent(outputs[:, :targets], reach) / 2
         sign[own] *= -1
 
-    # Half the pair's difference is as large as the part of their mean's error that more folds would remove.
-    location, scale = location_and_scale(summary, reach)
-    squares = ((examples.targets - location) ** 2 + examples.widths**2 / 12) / scale**2
-    removable = (apart / scale) ** 2 * (holders > 1)
-    damping = examples.weights[:, None] / np.maximum(1, (squares + removable) / 9)
-    share = (damping * removable).sum(axis=1) / ((damping * squares).sum(axis=1) + 1e-30)
+    sample = slice(None, None, -(-rows // _SAMPLE_ROWS))
+    location, scale = location_and_scale(summary[:, sample], reach)
+    errors, apart = (examples.targets[:, sample] - location) / scale, apart[:, sample] / scale
+    shrink = _averaging_gain(errors, apart * (holders[sample] > 1), examples.widths[:, sample] / scale, folds)
     # The same rows chose the recipe and when to stop, which flatters their residuals in a small table.
-    flattery = min(1 + _FLATTERY_ROWS / rows, 1.1)
-    shrink = flattery * np.sqrt(1 - (1 - 2 / folds) * share.clip(0, 1))[:, None]
+    shrink *= min(1 + _FLATTERY_ROWS / rows, 1.06)
     centre, spread = summary.mean(axis=1), summary.std(axis=1) + np.float32(0.1)
     return CrossFit(LocationScale(network, folds, lesson.ramps, reach, centre, spread), summary, shrink)
+
+
+def _averaging_gain(errors: np.ndarray, apart: np.ndarray, widths: np.ndarray, folds: int) -> np.ndarray:
+    """The errors of all folds' mean, relative to `errors`, those of a pair: (datasets, 1, targets).
+
+    Single folds err by `errors ± apart`. A squared error is linear in one over the number of folds, so it is
+    extrapolated from one and two. It is measured at the quantiles that set the usual intervals.
+    """
+
+    def size(*cases: np.ndarray) -> np.ndarray:
+        squares = np.concatenate([case**2 + widths**2 / 12 for case in cases], axis=1)
+        return np.exp(np.log(np.quantile(squares, _INTERVAL_LEVELS, axis=1) + 1e-30).mean(axis=0))
+
+    excess = size(errors + apart, errors - apart) / size(errors, errors) - 1
+    return np.sqrt(1 - (1 - 2 / folds) * excess.clip(0, 1))[:, None]

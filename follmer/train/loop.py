@@ -63,23 +63,34 @@ def fresh_network(members: list[Member], sizes: list[int], ramps: int = 0) -> Ne
     return Network(tuple(weights), tuple(biases))
 
 
-def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings: Settings) -> Trainer:
+def training_backend(settings: Settings, members: int) -> str:
+    """Which of "torch", "triton" and "cpu" trains a stack of this many."""
     if settings.backend == "torch":
-        from follmer.kernels.reference_trainer import ReferenceTrainer
-
-        return ReferenceTrainer(lesson, members, start, torch_device())
+        return "torch"
     # A member has one of the card's processors, worth about a CPU core, so only a crowd repays starting it.
     threads = settings.threads or available_threads()
-    crowd = len(members) >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
+    crowd = members >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
     if settings.backend == "triton" or (settings.backend == "auto" and crowd and has_gpu_driver()):
         from follmer.kernels.gpu.sampler import find_card
-        from follmer.kernels.gpu.trainer import gpu_trainer
 
         try:
             if find_card().cuda:  # a fit in Triton's interpreter would take hours
-                return gpu_trainer(lesson, members, start)
+                return "triton"
         except BackendUnavailable as error:
             fall_back(settings.backend, error)
+    return "cpu"
+
+
+def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings: Settings) -> Trainer:
+    backend = training_backend(settings, len(members))
+    if backend == "torch":
+        from follmer.kernels.reference_trainer import ReferenceTrainer
+
+        return ReferenceTrainer(lesson, members, start, torch_device())
+    if backend == "triton":
+        from follmer.kernels.gpu.trainer import gpu_trainer
+
+        return gpu_trainer(lesson, members, start)
     return CpuTrainer(lesson, members, start, settings.threads)
 
 

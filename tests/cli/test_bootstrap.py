@@ -12,7 +12,10 @@ RUN = "bootstrap train.csv --target y --drop id --max-steps 60 --replicates 9 --
 
 def test_intervals_are_those_of_the_saved_replicates(follmer):
     follmer(f"{RUN} --at rows.csv --keep id -o ci.csv --save boot --report band.html")
-    found, rows = pd.read_csv("ci.csv", dtype={"id": str}), pd.read_csv("rows.csv", dtype={"id": str})
+    found, rows = (
+        pd.read_csv("ci.csv", dtype={"id": str}),
+        pd.read_csv("rows.csv", dtype={"id": str}, keep_default_na=False),
+    )
     expected = load("boot").confidence(rows, 0.8)
     assert list(found) == ["id", "y_mean", "y_mean_se", "y_mean_ci_lower", "y_mean_ci_upper"]
     assert list(found["id"]) == list(rows["id"])

@@ -1,0 +1,60 @@
+"""Adds small models of the current format, with their answers: `python -m tests.saved.make`.
+
+Run it once for each new format. The files of a released format are never written again.
+"""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+
+from follmer import DeepBootstrap, FollmerRegressor, load
+from follmer.engine.modelfile import FORMAT_VERSION
+
+QUERY = pd.DataFrame(
+    {
+        "size": [-1.0, 0.3, np.nan, 2.0],
+        "shop": ["north", "south", "east", "south"],
+        "day": pd.to_datetime(["2024-01-05", "2024-01-20", "2024-02-11", "2024-03-01"]),
+    }
+)
+
+
+def answers(model):
+    if hasattr(model, "confidence"):
+        return {"interval": model.confidence_interval(QUERY, 0.6, "symmetric")} | answers(model.predictor_)
+    return {
+        "quantiles": model.predict_quantiles(QUERY, [0.1, 0.5, 0.9]),
+        "prediction interval": model.predict_interval(QUERY, 0.8),
+        "draws": model.sample(QUERY, 3, random_state=5, precision="float32"),
+    }
+
+
+if __name__ == "__main__":
+    rng, folder = np.random.default_rng(0), Path(__file__).parent / f"format-{FORMAT_VERSION}"
+    folder.mkdir()
+    size = rng.normal(size=800)
+    X = pd.DataFrame(
+        {
+            "size": np.where(rng.random(800) < 0.1, np.nan, size),
+            "shop": rng.choice(["north", "south", "east"], 800),
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(70, size=800), "D"),
+        }
+    )
+    y = np.exp(1.2 * size + (np.sin(9 * size) > 0) + 0.2 * rng.normal(size=800)) * (X["shop"] != "east")
+    pair = pd.DataFrame({"count": rng.poisson(np.exp(size / 2)), "level": size + rng.normal(size=800)})
+    small = {"hidden": (12, 12), "max_steps": 600, "random_state": 0}
+    with mock.patch("follmer.train.location.HIDDEN", (8, 8)):
+        flow = FollmerRegressor(**small).fit(X[:700], y[:700]).calibrate(X[700:], y[700:])
+        models = {
+            "flow": flow,
+            "plain": FollmerRegressor(location_scale=False, objective="velocity", **small).fit(X, pair),
+            "generator": flow.distill(X, 0, hidden=(16, 16), tolerance=0.3),
+            "bootstrap": DeepBootstrap(FollmerRegressor(**small), 3).fit(X, pair["level"]),
+        }
+    for name, model in models.items():
+        model.save(folder / f"{name}.follmer")
+        found = answers(load(folder / f"{name}.follmer"))
+        (folder / f"{name}.json").write_text(json.dumps(found, default=np.ndarray.tolist) + "\n")

@@ -1,0 +1,18 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from follmer import load
+from follmer.engine.modelfile import FORMAT_VERSION
+from tests.saved.make import answers
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", ["flow", "plain", "generator", "bootstrap"])
+def test_a_saved_model_gives_the_answers_that_it_gave_when_saved(version, kind):
+    folder = Path(__file__).parent / f"format-{version}"
+    found = answers(load(folder / f"{kind}.follmer"))
+    for question, expected in json.loads((folder / f"{kind}.json").read_text()).items():
+        np.testing.assert_allclose(found[question], expected, rtol=1e-4, atol=1e-4, err_msg=question)
