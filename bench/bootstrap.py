@@ -23,7 +23,7 @@ from follmer.statistics.confidence import margins, statistic
 
 LEVEL, TEST_ROWS, SEEDS = 0.95, 2500, 3
 METHODS = ("bias-aware", "symmetric", "percentile", "reflected")
-SIZES, SMALL_SEEDS, SMALL_REPLICATES = (500, 2000, 10_000), 20, 59
+SIZES, SMALL_SEEDS, SMALL_REPLICATES = (500, 2000, 10_000), 20, 39
 # Training rows, then the paper's coverage, MSE of the estimate, MSE of the replicates and length.
 PRINTED = {
     "5-D (I)": (122_500, 0.9480, 0.0007, 0.0011, 0.1166),
@@ -101,10 +101,10 @@ def paper_tables(records: list[Record], method: str) -> str:
     return markdown(title, map(row, dict.fromkeys(record["problem"] for record in records)))
 
 
-def by_method(records: list[Record], key: str) -> str:
+def by_method(records: list[Record], key: str, methods: tuple[str, ...] = METHODS) -> str:
     def row(value: object) -> Record:
         own = [record for record in records if record[key] == value]
-        cells = {method: f"{_mean(own, method):.1%}" for method in METHODS}
+        cells = {method: f"{_mean(own, method):.1%}" for method in methods}
         return (
             {key: value}
             | cells
@@ -145,7 +145,7 @@ def main() -> None:
         if given.study == "coverage":
             text = by_method(records, "rows") + by_method(records, "problem")
         elif given.study == "tables":
-            text = paper_tables(records, METHODS[0]) + by_method(records, "problem")
+            text = paper_tables(records, METHODS[0]) + by_method(records, "problem", METHODS[:2])
         else:
             text = paper_tables(records, "reflected")
         publish(f"bootstrap-{given.study}", records, text, "bootstrap.md")

@@ -138,6 +138,7 @@ COVERAGE_PROBLEMS = {
         lambda x: 3 * np.exp(-8 * ((x - 0.5) ** 2).sum(axis=0)),
         lambda x, rng: 0.5 * rng.standard_t(4, x.shape[1]),
     ),
+    "faint": Regression(3, False, lambda x: 0.05 * x[0]),
     "counts": Regression(
         3,
         True,

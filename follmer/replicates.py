@@ -20,6 +20,7 @@ class Replicates:
     """
 
     model_: Model
+    _predictor: tuple[Model, Predictor] | None = None  # kept, so that calibrating it lasts
 
     def __init__(self, model: Model) -> None:
         self.model_ = model
@@ -27,7 +28,10 @@ class Replicates:
     @property
     def predictor_(self) -> Predictor:
         """The fit to the real data, with prediction intervals and the rest."""
-        return Predictor(self._fitted().fitted())
+        model = self._fitted()
+        if self._predictor is None or self._predictor[0] is not model:
+            self._predictor = model, Predictor(model.fitted())
+        return self._predictor[1]
 
     @property
     def n_replicates_(self) -> int:

@@ -177,3 +177,18 @@ def test_the_papers_procedure_takes_monte_carlo_means_and_reflects():
     assert np.abs(found.estimate - 2 * QUERY[:, 0]).mean() < 0.2
     median = boot.confidence(QUERY, 0.8, quantile=0.5, n_samples=400)
     assert np.median(median.monte_carlo_error) == pytest.approx(1.25 * 1.1 / 20, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_table_with_no_signal_still_shows_its_error(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.normal(size=(100, 3)), rng.normal(size=100)
+    found = quick(19, 300, random_state=seed).fit(X, y).confidence(X)
+    assert found.standard_error.min() > 0.05  # the mean of 100 rows alone has an error of 0.1
+    assert ((found.lower <= 0) & (found.upper >= 0)).mean() > 0.8
+
+
+def test_calibrating_the_fit_lasts():
+    boot, (X, y) = quick(2).fit(*line(200)), line(100, seed=1)
+    boot.predictor_.calibrate(X, y + 10)
+    assert (np.ptp(boot.predictor_.predict_interval(X), axis=1) > 15).all()

@@ -67,7 +67,7 @@ def bootstrap(
             model = bootstrap_model(data, settings, plan, seed, progress)
     except FollmerError:
         if checkpoint:
-            discard(checkpoint)  # resuming would only fail again
+            discard(checkpoint, None)
         raise
     terminal.say(f"Trained {model.replicates - 1:,} replicates (seed {seed}).", quiet)
     if save is not None:
@@ -77,4 +77,4 @@ def bootstrap(
             model, rows, asking, Options(backend=settings.backend, threads=settings.threads), output, quiet
         )
     if checkpoint:
-        discard(checkpoint)
+        discard(checkpoint, model)

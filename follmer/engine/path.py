@@ -25,7 +25,7 @@ OBJECTIVES = {
 
 
 def time_law(objective: str) -> TimeLaw:
-    if objective not in OBJECTIVES:
+    if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise FollmerError(f"unknown objective {objective!r}; choose from {', '.join(OBJECTIVES)}")
     return OBJECTIVES[objective]
 

@@ -49,14 +49,6 @@ def condition(model: Model, features: np.ndarray, threads: int | None = None) ->
     return Batch(conditions, response.offset + response.unit * location, response.unit * scale, 1, keys)
 
 
-def push(model: Model, batch: Batch, noise: np.ndarray, options: Options, latent: bool = False) -> np.ndarray:
-    """The flow map: from `noise`, (rows|1, draws, targets), to (replicates, rows, draws, targets)."""
-    out = np.empty((model.replicates, batch.rows, noise.shape[1], model.targets))
-    given = replace(batch, draws=noise.shape[1], noise=np.ascontiguousarray(noise[None], np.float32))
-    prepared(model, options, latent)[1].draw(given, out)
-    return out
-
-
 def sample(
     model: Model,
     features: np.ndarray,

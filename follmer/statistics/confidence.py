@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from follmer.engine.backends import Options
+from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
 from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk, sample
 from follmer.errors import FollmerError
@@ -73,7 +74,7 @@ def statistic(
         found = moments(model, features, draws, seed, options, first_row=first_row)
         return found[..., 0], np.sqrt(found[..., 1] / max(draws - 1, 1))
     # The levels one standard error either side of the quantile's bracket its Monte Carlo error.
-    level = one_level(quantile)
+    level, draws = one_level(quantile), whole_number("the number of draws", draws, 1, MAX_DRAWS)
     levels = (level + np.array([-1, 0, 1]) * math.sqrt(level * (1 - level) / draws)).clip(0, 1)
     size = rows_per_chunk(model, draws)
     below, values, above = np.concatenate(
@@ -126,8 +127,8 @@ def margins(departures: np.ndarray, level: float, method: str) -> tuple[np.ndarr
     A band's margins are still to be multiplied by a factor that all rows share.
     """
     if method in ("percentile", "reflected"):
-        low, high = np.quantile(departures, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
-        return (high, -low) if method == "reflected" else (-low, high)  # reflected is the paper's eq. 11
+        below, above = (_order_statistic(side * departures, (1 + level) / 2) for side in (-1, 1))
+        return (above, below) if method == "reflected" else (below, above)  # reflected is the paper's eq. 11
     if method == "symmetric":
         half = _order_statistic(np.abs(departures), level)
     elif method == "bias-aware":

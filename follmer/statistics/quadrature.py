@@ -71,6 +71,7 @@ def _estimate(
     # Fourth differences add up to 8 times a jump, which moves the sum by at most half a node's weight.
     # Unlike the change from one grid to the next, they cannot cancel by chance.
     error = _total(np.abs(np.diff(distance, 4)), weights[2:-2]) / 16
+    scale = np.minimum(scale, transform.upper[0] - transform.lower[0])
     rough = error > _TOLERANCE * (_total(np.abs(distance), weights) + 0.01 * scale)
     if transform.whole[0]:
         # Averaging a cell's ends adds a quarter of its squared width to the variance.

@@ -77,7 +77,12 @@ def bootstrap_model(
         warnings.warn(f"{problem}, and the result leaves them out", FollmerWarning, stacklevel=2)
     progress("replicates", 1.0)
     model = Model.join([fit.model, *(finished[number] for number in sorted(finished))])
-    summary = {"procedure": plan.procedure, "warm_start": warm_start, "diverged": lost}
+    summary = {
+        "procedure": plan.procedure,
+        "warm_start": warm_start,
+        "diverged": lost,
+        "checkpoint": checkpoint.name,
+    }
     return replace(model, record=model.record | {"bootstrap": summary})
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from follmer.errors import FollmerError
 
 Folder = str | os.PathLike[str]
 
-_OWN_FILE = re.compile(r"seed-\d+|replicate-[0-9a-f]{16}-\d+\.follmer")
+_SEED_FILE = re.compile(r"seed-\d+")
 
 
 class Checkpoint:
@@ -47,17 +48,19 @@ def resumable_seed(folder: Folder | None, random_state: object) -> int:
         raise FollmerError(f"cannot make the checkpoint folder {folder}: {error.strerror}") from None
     if random_state is not None:
         return resolve_seed(random_state)
-    earlier = sorted(
-        name for name in os.listdir(folder) if name.startswith("seed") and _OWN_FILE.fullmatch(name)
-    )
+    earlier = sorted(filter(_SEED_FILE.fullmatch, os.listdir(folder)))
     seed = resolve_seed(int(earlier[0].removeprefix("seed-")) if earlier else None)
     Path(folder, f"seed-{seed}").touch()
     return seed
 
 
-def discard(folder: Folder) -> None:
-    """Remove a checkpoint's own files, and the folder if nothing else is in it."""
+def discard(folder: Folder, finished: Model | None) -> None:
+    """Remove a finished bootstrap's replicates, and then the folder, unless other work is in it."""
     with contextlib.suppress(OSError):
-        for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
-            Path(folder, name).unlink()
-        Path(folder).rmdir()
+        if finished is not None:
+            for file in Path(folder).glob(
+                f"replicate-{finished.record['bootstrap']['checkpoint']}-*.follmer"
+            ):
+                file.unlink()
+        if all(map(_SEED_FILE.fullmatch, os.listdir(folder))):
+            shutil.rmtree(folder)

@@ -69,6 +69,7 @@ def fit_stages(data: TrainingSet, settings: Settings, seed: int, progress: Progr
 def examples_of(data: TrainingSet, response: Response, y: np.ndarray, seed: int) -> Examples:
     """`y` is (datasets, rows, targets), in the response's own units."""
     weights = np.ones(len(data.features)) if data.weights is None else data.weights / data.weights.mean()
+    weights = weights.clip(1e-12)  # a fold whose weights all underflowed would have no loss
     return Examples(
         data.features, *standard_intervals(response, y), weights.astype(np.float32), data.groups, seed
     )

@@ -109,15 +109,16 @@ def train(
 ) -> Trained:
     """The members stop together, since one fold's loss alone is too noisy a guide."""
     trainer = make_trainer(lesson, members, start, settings)
-    best = initial = float(take_round(trainer, len(members), range(0), 0.0)[: schedule.judges].mean())
+    initial = float(take_round(trainer, len(members), range(0), 0.0)[: schedule.judges].mean())
     taken: list[Round] = []
-    curve, kept, changed, cuts = [(0, initial)], 0, 0, 0
+    # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
+    curve, best, kept, changed, cuts = [(0, initial)], np.inf, 0, 0, 0
     for steps, rate in schedule.rounds():
         taken.append((steps, min(rate, schedule.rate * _CUT**cuts)))
         losses = take_round(trainer, len(members), *taken[-1])
         loss = float(losses[: schedule.judges].mean())
         if not (np.isfinite(losses).all() and loss <= _DIVERGED * initial):
-            raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
+            break
         curve.append((steps.stop, loss))
         if loss < best * (1 - _GAIN):
             changed = steps.stop
@@ -129,5 +130,7 @@ def train(
         if cuts > _CUTS:
             break
         progress(max(steps.stop / schedule.max_steps, cuts / (_CUTS + 1)))
+    if not kept:
+        raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
     progress(1.0)
     return Trained(trainer.kept(), best, taken[:kept], curve)

@@ -80,7 +80,7 @@ def _repeat(
 
     steps_a_pass = len(lesson.weights) * (1 if lesson.loss == Loss.FIELD else 0.75) / lesson.batch
     warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * steps_a_pass))
-    if warm_start and rounds and rounds[-1][0].stop > warm_steps:
+    if warm_start and rounds[-1][0].stop > warm_steps:
         lesson, rounds = _warm_run(lesson, rounds[0][1], warm_steps, warm_steps / steps_a_pass)
     else:
         start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))

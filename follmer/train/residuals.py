@@ -16,9 +16,11 @@ _POINTS = np.linspace(-0.5, 0.5, 17)[1::2]
 def residual_examples(examples: Examples, crossed: CrossFit, response: Response) -> Examples:
     location, scale = location_and_scale(crossed.summary, crossed.stack.reach)
     middle, width = examples.targets - location, examples.widths.astype(np.float64)
-    for target in np.flatnonzero(response.transform.whole * response.unit):
-        step, place = 1 / response.unit[target], (..., target)
-        plain = width[place] < 1.001 * step  # a point mass keeps its whole gap
+    for target in np.flatnonzero(response.unit):
+        place = (..., target)
+        if not (step := width[place].min()):  # only whole numbers and pure point masses come in steps
+            continue
+        plain = width[place] < 1.001 * step  # a point mass among whole numbers keeps its whole gap
         shift, share = _likely_part(middle[place] / step, scale[place] / step)
         middle[place] += plain * shift * step
         width[place] *= np.where(plain, share, 1)

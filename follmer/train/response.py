@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from follmer.engine.limits import MAX_TARGETS, whole_number
 from follmer.engine.response import Response, latent_interval
 from follmer.errors import FollmerError
 from follmer.kernels.contract import Transform
@@ -16,34 +17,33 @@ from follmer.train.settings import Settings
 TAIL = 3.0
 # A value is a point mass if it has this share of the rows, and enough of them to rule out chance.
 ATOM_SHARE, ATOM_ROWS, MAX_ATOMS = 0.04, 10, 8
+_ONLY_GAP = 1e6
 
 
 def learn_response(data: TrainingSet, settings: Settings) -> Response:
-    columns = data.targets.T
-    whole = np.array([settings.discrete and _is_whole(y) for y in columns], np.float64)
-    common = [_common_values(y) if settings.discrete else {} for y in columns]
+    targets = whole_number("the number of targets", len(data.target_names), 1, MAX_TARGETS)
     declared = _declared_bounds(settings.bounds, data.target_names)
-    lower, upper = np.array(
-        [
-            _learnt_bounds(y, shares) if limits is None else _checked_bounds(limits, y, name, bool(rounded))
-            for y, shares, limits, name, rounded in zip(
-                columns, common, declared, data.target_names, whole, strict=True
-            )
-        ]
-    ).T.copy()
+    whole, lower, upper = np.zeros((3, targets))
+    masses: list[dict[float, float]] = []
+    for target, (y, name, limits) in enumerate(zip(data.targets.T, data.target_names, declared, strict=True)):
+        whole[target] = rounded = settings.discrete and _is_whole(y)
+        shares = _common_values(y, data.weights) if settings.discrete else {}
+        bounds = _learnt_bounds(y, shares) if limits is None else _checked_bounds(limits, y, name, rounded)
+        lower[target], upper[target] = bounds
+        masses.append(_point_masses(y, shares, rounded))
 
-    masses = [
-        _point_masses(y, shares, bool(rounded))
-        for y, shares, rounded in zip(columns, common, whole, strict=True)
-    ]
-    atoms, gaps = np.zeros((2, len(columns), max(map(len, masses))))
+    atoms, gaps = np.zeros((2, targets, max(map(len, masses))))
     for target, found in enumerate(masses):
         atoms[target, : len(found)], gaps[target, : len(found)] = list(found), list(found.values())
     transform = Transform(TAIL if settings.location_scale else np.inf, atoms, gaps, whole, lower, upper)
 
-    middle = np.mean(latent_interval(transform, data.targets), axis=0)
-    unit = np.array([_spread(column) for column in middle.T])
-    return Response(data.target_names, data.flat, np.median(middle, axis=0), unit, transform)
+    middles = np.mean(latent_interval(transform, data.targets), axis=0).T
+    weighted: dict[str, Any] = (
+        {} if data.weights is None else {"weights": data.weights, "method": "inverted_cdf"}
+    )
+    offset = np.array([np.quantile(column, 0.5, **weighted) for column in middles])
+    unit = np.array([_spread(column, data.weights) for column in middles])
+    return Response(data.target_names, data.flat, offset, unit, transform)
 
 
 def standard_intervals(response: Response, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,37 +64,47 @@ def _is_whole(y: np.ndarray) -> bool:
     return bool((y == np.floor(y)).all() and np.abs(y).max() < 2**52)
 
 
-def _spread(values: np.ndarray) -> float:
+def _spread(values: np.ndarray, weights: np.ndarray | None = None) -> float:
     """A standard deviation that a few wild values cannot move. It is 0 only for a constant."""
     if not len(values) or values.min() == values.max():
         return 0.0
     low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
-    return float((values.clip(low, high) if low < high else values).std())
+    values = values.clip(low, high) if low < high else values
+    variance = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)
+    return max(float(variance**0.5), 0.01 * float(values.std()))  # all the weight may lie on one value
 
 
-def _common_values(y: np.ndarray) -> dict[float, float]:
+def _common_values(y: np.ndarray, weights: np.ndarray | None) -> dict[float, float]:
     """The share of each value that is common enough to be a point mass, in rising order of value."""
-    values, counts = np.unique(y, return_counts=True)
-    common = (counts >= max(ATOM_ROWS, ATOM_SHARE * len(y))) & (len(values) > 1)
-    return dict(zip(values[common].tolist(), (counts[common] / len(y)).tolist(), strict=True))
+    values, places, counts = np.unique(y, return_inverse=True, return_counts=True)
+    shares = counts / len(y) if weights is None else np.bincount(places, weights) / weights.sum()
+    either_or = len(values) == 2 and len(y) >= ATOM_ROWS  # however rare one of the two is
+    common = ((counts >= ATOM_ROWS) & (shares >= ATOM_SHARE) & (len(values) > 1)) | either_or
+    return dict(zip(values[common].tolist(), shares[common].tolist(), strict=True))
 
 
 def _point_masses(y: np.ndarray, shares: dict[float, float], whole: bool) -> dict[float, float]:
     """Each point mass, with a gap that makes it about as dense as the values around it."""
-    if whole:  # rounding already gives a value its mass, unless it towers over its neighbours
-        shares = {v: share for v, share in shares.items() if share > 4 * np.mean(np.abs(y - v) == 1)}
+    if len(shares) <= MAX_ATOMS and np.isin(y, list(shares)).all():
+        # There is nothing but point masses. Beside such gaps, the values between them get no probability.
+        consecutive = whole and np.ptp(y) == len(shares) - 1
+        return {} if consecutive else dict.fromkeys(shares, _ONLY_GAP * float(np.ptp(y)))
+    if whole:  # rounding already gives a value its mass, unless it towers over values that spread widely
+        shares = {
+            value: share
+            for value, share in shares.items()
+            if share > 4 * np.mean(np.abs(y - value) == 1) and np.median(np.abs(y[y != value] - value)) > 2
+        }
     atoms = sorted(sorted(shares, key=shares.__getitem__)[-MAX_ATOMS:])
     spread = _spread(y[~np.isin(y, atoms)]) or _spread(y)
-    return {atom: spread * min(3.0, 2 * shares[atom] / (1 - shares[atom])) for atom in atoms}
+    return {atom: spread * min(3.0, 2 * shares[atom] / max(1 - shares[atom], 0.1)) for atom in atoms}
 
 
 def _learnt_bounds(y: np.ndarray, shares: dict[float, float]) -> tuple[float, float]:
     """Never negative stays so. Rows piled on the least or greatest value mark a floor or a cap."""
     least, greatest = y.min(), y.max()
-    return (
-        least if least in shares else 0.0 if least >= 0 else -np.inf,
-        greatest if greatest in shares else np.inf,
-    )
+    lower = least if least in shares else 0.0 if least >= 0 else -np.inf
+    return lower, greatest if greatest in shares else np.inf
 
 
 def _declared_bounds(bounds: Any, names: tuple[str, ...]) -> list[Any]:

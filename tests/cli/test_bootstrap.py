@@ -42,6 +42,7 @@ def test_a_failed_run_keeps_its_replicates_for_the_next(follmer, attempt, monkey
     monkeypatch.setattr(driver, "retrain", failing)
     monkeypatch.setattr(driver, "_group_size", lambda *_: 4)
     assert attempt(f"{RUN} --at rows.csv -o ci.csv").status == 1 and not os.path.exists("ci.csv")
+    assert "bounds" in attempt(f"{RUN} --at rows.csv -o ci.csv --bounds 0,1").err
     follmer(f"{RUN} --at rows.csv -o ci.csv")
     with open("ci.csv") as file:
         assert file.read() == whole and asked[8:] == [5, 6, 7, 8, 9]

@@ -103,7 +103,7 @@ def test_seventy_percent_zeros_stay_exact_zeros():
 
 def test_counts_have_the_probabilities_of_their_law():
     rng = np.random.default_rng(0)
-    X = rng.uniform(-1, 1, size=(5000, 1))
+    X = rng.uniform(-1, 1, size=(19_000, 1))
     model = fit(X, rng.poisson(np.exp(X[:, 0])), 2000)
     draws = model.sample(np.array([[-0.5], [0.5]]), 20_000, 0)
     for row, rate in zip(draws, np.exp([-0.5, 0.5]), strict=True):
@@ -234,3 +234,36 @@ def test_torch_and_the_fused_kernel_fit_the_same_model():
         fit(X, y, 20, backend=backend).predict_quantiles(X, LEVELS) for backend in ("cpu", "torch")
     )
     np.testing.assert_allclose(plain, fused, atol=0.01)
+
+
+@pytest.mark.parametrize("values", [(0, 1), (-1, 1), (0, 100), (0.5, 1.5)])
+def test_a_rare_event_keeps_its_two_values_and_its_rate(values):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 2))
+    event = X[:, 0] + 0.5 * rng.logistic(size=3000) > 2.6
+    model = fit(X, np.where(event, values[1], values[0]), 1000)
+    draws = model.sample(X, 50, 0)
+    assert set(np.unique(draws)) == set(values)
+    assert (draws == values[1]).mean() == pytest.approx(event.mean(), abs=0.007)
+    assert model.predict(X).mean() == pytest.approx(draws.mean(), abs=0.002 * np.ptp(values))
+
+
+def test_weights_count_towards_a_point_mass():
+    rng = np.random.default_rng(0)
+    zero = np.arange(1200) < 30
+    X, y, weights = np.zeros((1200, 1)), rng.gamma(2, size=1200) * ~zero, np.where(zero, 30.0, 1)
+    share = (fit(X, y, 1500, sample_weight=weights).sample(X[:1], 20_000, 0) == 0).mean()
+    assert share == pytest.approx(np.average(zero, weights=weights), abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tiny_tables_two_groups_and_vanishing_weights_fit(seed):
+    X, y = linear(200, seed)
+    groups = np.arange(200) % 2
+    apart = np.column_stack([groups, X])
+    for model, rows in (
+        (fit(X[: seed + 1], y[: seed + 1], 100), X),
+        (fit(apart, groups + 0.05 * y, 100, groups=groups), apart),
+        (fit(X[:40], y[:40], 100, sample_weight=np.exp(-20.0 * np.arange(40)) + 1e-300), X),
+    ):
+        assert np.isfinite(model.sample(rows, 5, 0)).all()

@@ -28,6 +28,10 @@ _DIGEST_BYTES = 32
 # numba's functions first take two places to write to: for their result, and for an exception.
 _UNREAD = (ctypes.c_void_p * 1)()
 _compiling = threading.Lock()
+# A fork waits for a compilation to end, since the child would otherwise inherit the lock and LLVM half used.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 class Kernel:

@@ -12,6 +12,7 @@ from follmer.kernels.lesson import Lesson, Member
 KERNEL = Kernel("training", "train_member")
 
 _PARAMETERS, _AVERAGED = 0, 3
+_LAUNCH_WORK = 1 << 34  # weights times examples: about half a second
 
 
 class CpuTrainer:
@@ -33,6 +34,13 @@ class CpuTrainer:
         self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+        # Ctrl-C is heard only between launches, so a large network's round takes several.
+        length = max(1, _LAUNCH_WORK // (self.layout.size * self.lesson.batch))
+        for start in range(0, max(len(steps), 1), length):
+            losses = self._launch(active, steps[start : start + length], rates, blend)
+        return losses
+
+    def _launch(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
         lesson, layout, sums = self.lesson, self.layout, np.empty(len(active))
 
         def launch(place: int) -> None:
