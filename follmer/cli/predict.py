@@ -27,7 +27,7 @@ from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError
 from follmer.statistics import intervals, probabilities, summaries
 from follmer.tables.notices import counted
-from follmer.tables.writer import check_output_path, open_output
+from follmer.tables.writer import check_table_output, open_output
 
 _PIECE_ROWS, _PIECE_VALUES = 16_384, 1 << 20
 
@@ -77,7 +77,7 @@ def predict(
     quiet: Quiet = False,
 ) -> None:
     """Give each row's mean, quantiles, intervals or chances of exceeding a value."""
-    check_output_path(output, [path, conditions])
+    check_table_output(output, [path, conditions])
     if method != "auto" and not interval:
         raise FollmerError("--method chooses the kind of interval, so it needs --interval, such as 0.9")
     options, model = running.options(), load_model(path).fitted()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import struct
 import sys
@@ -118,7 +119,22 @@ class Output:
             self._write_table(_named_columns(kept) + list(zip(names, results, strict=True)))
         self._rows += rows
 
-    def _write_long(self, draws: np.ndarray, target_names: Sequence[str], kept: pa.Table | None) -> None:
+    def write_part(
+        self, part: np.ndarray, first: int, count: int, target_names: Sequence[str], kept: pa.Table | None
+    ) -> None:
+        """(draws, targets) from draw `first` on, of a row whose `count` draws are too many to hold.
+
+        A table gets the long form. A .npy file takes its shape from an earlier `write_draws`, of no rows.
+        """
+        if self._bare_array:
+            self._write_array(part, kept)
+        else:
+            self._write_long(part[None], target_names, kept, first)
+        self._rows += first + len(part) == count
+
+    def _write_long(
+        self, draws: np.ndarray, target_names: Sequence[str], kept: pa.Table | None, first_draw: int = 0
+    ) -> None:
         rows, count, targets = draws.shape
         flat, step = draws.reshape(rows * count, targets), _PIECE_CELLS // (targets + 3)
         carried = [(name, whole(column)) for name, column in _named_columns(kept)]
@@ -128,7 +144,7 @@ class Output:
             self._write_table(
                 [("row", from_numpy(self._rows + row))]
                 + [(name, column.take(from_numpy(row))) for name, column in carried]
-                + [("draw", from_numpy(draw))]
+                + [("draw", from_numpy(first_draw + draw))]
                 + [(name, from_numpy(piece[:, at].copy())) for at, name in enumerate(target_names)]
             )
 
@@ -155,15 +171,17 @@ def _named_columns(table: pa.Table | None) -> list[tuple[str, Any]]:
 
 @contextmanager
 def _npy(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
-    shape = [0]
+    first_shape: tuple[int, ...] = ()
 
     def append(array: np.ndarray) -> None:
-        shape[:] = shape[0] + len(array), *array.shape[1:]
+        nonlocal first_shape
+        first_shape = first_shape or array.shape
         file.write(np.ascontiguousarray(array, "<f8").reshape(-1).data)
 
     file.write(bytes(_NPY_HEADER_BYTES))  # room for the header, which needs the count of rows
     yield append
-    header = repr({"descr": "<f8", "fortran_order": False, "shape": tuple(shape)})
+    rows = (file.tell() - _NPY_HEADER_BYTES) // (8 * math.prod(first_shape[1:]))
+    header = repr({"descr": "<f8", "fortran_order": False, "shape": (rows, *first_shape[1:])})
     text = header.encode().ljust(_NPY_HEADER_BYTES - 11) + b"\n"
     file.seek(0)
     file.write(np.lib.format.magic(1, 0) + struct.pack("<H", len(text)) + text)
