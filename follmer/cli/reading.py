@@ -11,14 +11,25 @@ from follmer.engine.model import Model
 from follmer.errors import FollmerError
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import counted
-from follmer.tables.reader import open_table
+from follmer.tables.reader import TableStream, open_table
 from follmer.tables.training import numeric_targets, split_columns
 
 
-def read_whole(path: str, encoding: str, needed: Sequence[str]) -> pa.Table:
-    with open_table(path, encoding) as table:
+def read_whole(path: str, encoding: str, needed: Sequence[str], answered_by_row: bool = True) -> pa.Table:
+    with open_table(path, encoding, needed) as table:
         find_columns(table.names, needed)  # a misspelt name should not have to wait for a long read
-        return pa.concat_tables(table.batches(sys.maxsize))
+        whole = pa.concat_tables(table.batches(sys.maxsize))
+    if answered_by_row:
+        warn_of_blank_rows(table)
+    return whole
+
+
+def warn_of_blank_rows(table: TableStream) -> None:
+    if blank := table.skipped.rows:
+        terminal.warn(
+            f"Skipped {counted(blank, 'blank row')}, so the output has that many fewer. "
+            "Use --keep with an id column to line the rows up."
+        )
 
 
 def read_held_out(
@@ -30,7 +41,7 @@ def read_held_out(
         raise FollmerError(
             f"the model has {counted(model.targets, 'target')}, but --target names {len(names)}"
         )
-    X, y, _, _ = split_columns(read_whole(path, encoding, names), names)
+    X, y, _, _ = split_columns(read_whole(path, encoding, names, answered_by_row=False), names)
     features, outcomes = model.encoder.encode(X), numeric_targets(y)
     if missing := int(np.isnan(outcomes).any(axis=1).sum()):
         terminal.warn(f"Left out {counted(missing, 'row')} with no target.")

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.cli import terminal
+from follmer.cli.reading import warn_of_blank_rows
 from follmer.engine.model import Model
 from follmer.engine.sampling import rows_per_chunk
 from follmer.progress import progress_bar
@@ -45,7 +46,7 @@ def read_conditions(
     What was odd about the rows is told at the end, once.
     """
     notices = Notices()
-    with open_table(path, encoding) as table, progress_bar(bar) as progress:
+    with open_table(path, encoding, model.encoder.used) as table, progress_bar(bar) as progress:
         kept = list(dict.fromkeys(find_columns(table.names, keep or ())))
         total = max(table.rows or _estimated_rows(path, table), 1) if bar else 1
 
@@ -61,6 +62,7 @@ def read_conditions(
         with closing(pieces()) as stream:
             yield stream, lambda rows: progress("rows", min(rows / total, 1.0))
         progress("rows", 1.0)
+    warn_of_blank_rows(table)
     for message in notices.messages():
         terminal.warn(message)
 

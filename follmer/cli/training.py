@@ -76,7 +76,8 @@ class Training:
         roles = {"weight": self.weight, "group": self.group}
         others = [(name, role) for role, name in roles.items() if name is not None]
         others += [(name, "dropped") for name in self.drop or ()]
-        table = read_whole(path, encoding, [*self.target, *dict(others), *(self.categorical or ())])
+        needed = [*self.target, *dict(others), *(self.categorical or ())]
+        table = read_whole(path, encoding, needed, answered_by_row=False)
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
         data = prepare(*columns, categorical=self.categorical or (), target_means=target_means)
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]

@@ -10,6 +10,9 @@ from follmer.tables.frames import Column
 
 Kind = Literal["number", "boolean", "date"]
 
+# Not "-", which is as often a zero, or part of a row of units.
+GAPS = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
+UNCOMPUTED = "#FORMULA!"  # stands for a workbook's formula that was saved without its result
 _WHOLE_DECIMAL = re.compile(r"-?\d+[.,]0+")
 _WORDS = re.compile(r"\D{4,}")
 

@@ -9,20 +9,22 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR = r"(\d{4}|\d\d)"
 _DATE = (
     rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]{_YEAR}|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d"
-    rf"|\d\d?[- ]{_MONTH}[- ]{_YEAR}|{_MONTH} \d\d?,? \d{{4}}"
+    rf"|\d\d?[- ]{_MONTH}[- ]{_YEAR}|\d\d{_MONTH}\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
 )
-DATE_LIKE = rf"(?i)^(?P<date>{_DATE})(,?[ T]+(?P<time>\d.*))?$"
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
+DATE_LIKE = rf"(?i)^({_WEEKDAY})?(?P<date>{_DATE})(,?[ T]+(?P<time>\d.*))?$"
 
 # Only slashes and dashes leave the order open; with dots, the day comes first.
 _OVER_12 = r"(1[3-9]|2\d|3[01])"
 DAY_FIRST = rf"^{_OVER_12}[-/]\d\d?[-/]"
 MONTH_FIRST = rf"^\d\d?[-/]{_OVER_12}[-/]"
+SHORT = r"^\d\d[-/]\d\d[-/]\d\d\b"
 EITHER_FIRST = r"^\d\d?[-/]\d\d?[-/]"
 
 
 @lru_cache(maxsize=4096)
 def _iso_date(text: str, day_first: bool) -> str:
-    first, second, third = re.split(r"[-/., ]+", text)
+    first, second, third = re.findall(r"\d+|[A-Za-z]+", text)
     if first.isalpha():
         pattern, first = "%b %d", first[:3]
     elif second.isalpha():
@@ -36,7 +38,7 @@ def _iso_date(text: str, day_first: bool) -> str:
 
 
 def _iso_time(text: str) -> str:
-    hour, _, rest = text.upper().removesuffix("UTC").replace(" ", "").partition(":")
+    hour, _, rest = text.upper().removesuffix("UTC").removesuffix("GMT").replace(" ", "").partition(":")
     if rest.endswith(("AM", "PM")):
         return f"{int(hour) % 12 + 12 * rest.endswith('PM'):02}:{rest[:-2]}"
     return f"{int(hour):02}:{rest}"

@@ -14,7 +14,7 @@ from follmer.errors import FollmerError, FollmerWarning
 from follmer.tables import cells
 from follmer.tables.frames import Frame, as_frame, find_columns, folded
 from follmer.tables.limits import ABSURD
-from follmer.tables.notices import Notices, counted
+from follmer.tables.notices import Notices, counted, named_rows
 
 __all__ = ["CYCLES", "Categorical", "Encoder", "Notices", "Numeric", "squash"]
 
@@ -52,7 +52,9 @@ class Categorical:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        return {cells.label_key(level).casefold(): row for level, row in reversed(self._exact.items())}
+        # Where training had empty cells and no level NA, a query's NA is how its program writes them.
+        gaps = dict.fromkeys(cells.GAPS, self._exact[""]) if "" in self._exact else {}
+        return gaps | {cells.label_key(level).casefold(): row for level, row in reversed(self._exact.items())}
 
     def rows_for(self, labels: Sequence[str]) -> np.ndarray:
         """The table row of each label. One that matches no level exactly may differ in case and spacing."""
@@ -70,6 +72,13 @@ def squash(values: np.ndarray) -> np.ndarray:
     return np.where(size > 4, np.copysign(8 - 16 / size, values), np.where(size == 4, values, 0))
 
 
+def _check_yes_or_no(name: str, values: np.ndarray, first_row: int) -> None:
+    """Surveys often code the two as 1 and 2."""
+    if len(bad := np.flatnonzero((values != 0) & (values != 1) & ~np.isnan(values))):
+        where = named_rows(bad[:1] + first_row)
+        raise FollmerError(f"Column {name!r}, {where}: {values[bad[0]]:g} is neither yes (1) nor no (0).")
+
+
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """The layout is: numeric values, missing flags, sin and cos of periods, each category's table row."""
@@ -83,6 +92,11 @@ class Encoder:
     def width(self) -> int:
         numeric = sum(1 + column.flag_missing + 2 * len(column.periods) for column in self.numeric)
         return numeric + sum(column.table.shape[1] for column in self.categorical)
+
+    @cached_property
+    def used(self) -> tuple[str, ...]:
+        """The columns that a query must have: the numeric ones, then the categorical."""
+        return (*(column.name for column in self.numeric), *(column.name for column in self.categorical))
 
     def encode(self, data: Any, notices: Notices | None = None, first_row: int = 0) -> np.ndarray:
         """float32 (rows, width). `first_row` counts the rows of earlier batches, for messages."""
@@ -212,10 +226,12 @@ class Encoder:
                 raise FollmerError(
                     f"Column {given.name!r} holds {cells.kind_of(given)}s, but {column.kind}s in training."
                 )
+            if column.kind == "boolean" and frame.named:
+                _check_yes_or_no(given.name, numbers[:, at], first_row)
         return numbers, [cells.labels(column) for column in columns]
 
     def _positions(self, frame: Frame) -> list[int]:
-        used = [column.name for column in self.numeric] + [column.name for column in self.categorical]
+        used = self.used
         if frame.named and (self.named or not set(used).isdisjoint(map(folded, frame.names))):
             return find_columns(frame.names, used, others=self.names)
         if len(frame.names) != len(self.names):

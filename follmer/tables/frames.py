@@ -84,6 +84,8 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
         notes = data.schema.metadata or {}
         names = tuple(data.schema.names)
         return Frame(names, data.num_rows, POSITIONAL not in notes, data.column, DECIMAL_COMMA in notes)
+    if _is(data, "polars", "LazyFrame"):
+        raise FollmerError("A lazy frame has no rows yet; pass its .collect().")
     if _is(data, "polars", "DataFrame"):
         return Frame(tuple(data.columns), len(data), True, data.to_series)
     if _is(data, "pandas", "DataFrame"):
@@ -122,7 +124,8 @@ def _as_array(data: Any) -> np.ndarray:
 
 def _plain_values(source: Any, name: str) -> tuple[Any, bool]:
     if _is(source, "polars", "Series"):
-        source = source.to_arrow()
+        # Arrow has no 128-bit integers, and text keeps every digit.
+        source = (source.cast(str) if str(source.dtype).endswith("Int128") else source).to_arrow()
     if _is(source, "pandas", "Series") and not isinstance(source.dtype, np.dtype):
         if source.dtype.name == "category":  # it may hold intervals or mixed types, which Arrow refuses
             from follmer.tables.arrow import from_numpy, from_strings

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -24,15 +24,17 @@ from follmer.errors import FollmerError
 from follmer.tables import rows as text_rows
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
 from follmer.tables.frames import DECIMAL_COMMA, POSITIONAL, as_frame, check_column_count
-from follmer.tables.rows import Row
+from follmer.tables.rows import Row, Skipped
 
 _BATCH_CELLS = 2_000_000
+_OTHER_FORMATS = (b"ARROW1\0", b"BZh91AY&", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
 @dataclass(frozen=True)
 class TableStream:
     names: list[str]
     rows: int | None  # None when only reading the whole file would tell
+    skipped: Skipped  # by the latest reading of the batches
     _label: str
     _columns: Callable[[int], Iterator[list[pa.Array]]]
     _metadata: dict[bytes, bytes]
@@ -55,21 +57,27 @@ def read_table(path: str | os.PathLike[str], encoding: str = "utf-8") -> pa.Tabl
 
 
 @contextmanager
-def open_table(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[TableStream]:
-    """Delimited text (gzipped too), Parquet, xlsx or .npy, told apart by content. "-" is standard input."""
+def open_table(
+    path: str | os.PathLike[str], encoding: str = "utf-8", expected: Sequence[str] = ()
+) -> Iterator[TableStream]:
+    """Delimited text (gzipped too), Parquet, xlsx or .npy, told apart by content. "-" is standard input.
+
+    `expected` column names tell the header from a title of the same width.
+    """
     name = os.fspath(path)
     label = "standard input" if name == "-" else name
+    skipped = Skipped()
     with ExitStack() as stack:
         with _explained(label):
             if name == "-":
                 name = _spooled(sys.stdin.buffer, stack)
             elif not os.path.isfile(name):  # a pipe can be read only once
                 name = _spooled(stack.enter_context(open(name, "rb")), stack)
-            names, rows, columns, metadata = _open(os.path.abspath(name), encoding, stack)
+            names, rows, columns, metadata = _open(os.path.abspath(name), encoding, expected, stack, skipped)
             check_column_count(len(names))
             if not names:
                 raise FollmerError("it has no columns.")
-        yield TableStream(names, rows, label, columns, metadata)
+        yield TableStream(names, rows, skipped, label, columns, metadata)
 
 
 @contextmanager
@@ -94,7 +102,7 @@ def _spooled(source: IO[Any], stack: ExitStack) -> str:
     return name
 
 
-def _open(path: str, encoding: str, stack: ExitStack) -> _Source:
+def _open(path: str, encoding: str, expected: Sequence[str], stack: ExitStack, skipped: Skipped) -> _Source:
     with open(path, "rb") as file:
         start = file.read(8)
     if start.startswith(b"PAR1\x15"):
@@ -104,9 +112,13 @@ def _open(path: str, encoding: str, stack: ExitStack) -> _Source:
     if start.startswith(b"PK\x03\x04"):
         from follmer.tables.workbook import sheet_rows
 
-        return _from_rows(lambda: sheet_rows(path), None)
+        return _from_rows(lambda: sheet_rows(path), expected, skipped)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise FollmerError("it is an old or password-protected workbook. Save it as a plain .xlsx or as CSV.")
+    if start.startswith(_OTHER_FORMATS):
+        raise FollmerError(
+            "it is a Feather, bzip2, xz or zstd file. Save it as Parquet, or as plain or gzipped CSV."
+        )
     zipped = start.startswith(b"\x1f\x8b")
     if encoding.lower().replace("-", "") != "utf8":
         try:
@@ -114,7 +126,7 @@ def _open(path: str, encoding: str, stack: ExitStack) -> _Source:
                 path, zipped = _spooled(text, stack), False
         except LookupError:
             raise FollmerError(f"there is no text encoding called {encoding!r}.") from None
-    return _delimited(path, zipped)
+    return _delimited(path, zipped, expected, skipped)
 
 
 def _text(path: str, zipped: bool, encoding: str = "utf-8-sig") -> IO[str]:
@@ -157,9 +169,17 @@ def _parquet(path: str) -> _Source:
         schema, rows = file.schema_arrow, file.metadata.num_rows
     wanted = [at for at, name in enumerate(schema.names) if not name.startswith("__index_level_")]
 
+    def stored(size: int) -> Iterator[list[pa.Array]]:
+        if not rows:
+            yield [pa.nulls(0, kind) for kind in schema.types]
+        elif any(map(pa.types.is_decimal256, schema.types)):  # DuckDB would round them to doubles
+            with pq.ParquetFile(path) as file:
+                yield from (batch.columns for batch in file.iter_batches(size))
+        else:
+            yield from _duckdb_batches("read_parquet", path, size)
+
     def columns(size: int) -> Iterator[list[pa.Array]]:
-        empty = [[pa.nulls(0, kind) for kind in schema.types]]
-        for batch in _duckdb_batches("read_parquet", path, size) if rows else empty:
+        for batch in stored(size):
             yield [_as_saved(batch[at], schema.field(at).type) for at in wanted]
 
     return [schema.names[at] for at in wanted], rows, columns, {}
@@ -188,7 +208,7 @@ def _npy(path: str) -> _Source:
     return list(whole.names), whole.rows, columns, {} if whole.named else {POSITIONAL: b""}
 
 
-def _delimited(path: str, zipped: bool) -> _Source:
+def _delimited(path: str, zipped: bool, expected: Sequence[str], skipped: Skipped) -> _Source:
     with _text(path, zipped) as text:
         lines = list(islice(filter(str.strip, text), text_rows.HEAD_ROWS))
     if any("\0" in line for line in lines):
@@ -200,7 +220,7 @@ def _delimited(path: str, zipped: bool) -> _Source:
             yield from text_rows.split_rows(text, separator)
 
     def quickly(header: Row, size: int) -> Iterator[list[pa.Array]]:
-        return _duckdb_batches(
+        for batch in _duckdb_batches(
             "read_csv",
             path,
             size,
@@ -213,25 +233,48 @@ def _delimited(path: str, zipped: bool) -> _Source:
             quotechar='"',
             escapechar='"',
             compression="gzip" if zipped else "none",
-        )
+        ):
+            if _has_joined_rows(batch, separator):
+                raise _Refused
+            yield batch
+
+    def with_commas() -> Iterator[Row]:
+        with _text(path, zipped) as text:
+            yield from text_rows.rows_with_decimal_commas(text if separator != "," else (), separator)
 
     aligned = any('  "' in line for line in lines)  # DuckDB would keep such quotes as part of the value
-    return _from_rows(rows, None if aligned else quickly)
+    return _from_rows(rows, expected, skipped, None if aligned else quickly, with_commas)
+
+
+def _has_joined_rows(columns: list[pa.Array], separator: str) -> bool:
+    for column in columns:
+        characters = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+        if characters.min(initial=255) <= ord("\r"):  # far quicker than searching cell by cell
+            for row in np.flatnonzero(to_numpy(pc.count_substring(column, separator), 0) >= 4).tolist():
+                if text_rows.holds_rows([cells[row].as_py() or "" for cells in columns], separator):
+                    return True
+    return False
 
 
 def _from_rows(
-    rows: Callable[[], Iterator[Row]], quickly: Callable[[Row, int], Iterator[list[pa.Array]]] | None
+    rows: Callable[[], Iterator[Row]],
+    expected: Sequence[str],
+    skipped: Skipped,
+    quickly: Callable[[Row, int], Iterator[list[pa.Array]]] | None = None,
+    with_commas: Callable[[], Iterable[Row]] = tuple,
 ) -> _Source:
     """`quickly` reads for as long as the file is tidy. `rows` then takes over, or says what is wrong."""
-    header, head = text_rows.read_head(rows())
+    header, head = text_rows.read_head(rows(), expected)
     margin = min(row.margin for row in (header, *head))
     short = len(head) < text_rows.HEAD_ROWS // 2  # read sooner than DuckDB is imported
 
     def columns(size: int) -> Iterator[list[pa.Array]]:
-        done = 0
+        done = skipped.rows = 0
         if quickly and header.extent > 1 and not short:
             with suppress(_Refused):
-                for batch in map(_without_blank_rows, quickly(header, size)):
+                for given in quickly(header, size):
+                    batch = _without_blank_rows(given)
+                    skipped.rows += len(given[0]) - len(batch[0])
                     if not len(batch[0]):
                         continue
                     # Odd line ends above the data can make DuckDB skip too much, and it does not say so.
@@ -244,15 +287,16 @@ def _from_rows(
                     yield batch[margin:]
                 if done:
                     return
-        remaining = islice(text_rows.body(rows(), header), done, None)
+        skipped.rows = 0
+        remaining = islice(text_rows.body(rows(), header, skipped), done, None)
         while cells := list(islice(remaining, min(size, 1 + _BATCH_CELLS // 10 // header.extent))):
             yield [
                 from_strings([cell or None for cell in column]).cast(pa.string())
                 for column in islice(zip(*cells, strict=True), margin, None)
             ]
 
-    metadata = {DECIMAL_COMMA: b""} if text_rows.has_decimal_commas(head) else {}
-    count = sum(1 for _ in text_rows.body(rows(), header)) if short else None
+    metadata = {DECIMAL_COMMA: b""} if text_rows.has_decimal_commas(head, with_commas()) else {}
+    count = sum(1 for _ in text_rows.body(rows(), header, Skipped())) if short else None
     return text_rows.column_names(header)[margin:], count, columns, metadata
 
 

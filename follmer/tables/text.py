@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 from follmer.errors import FollmerError
 from follmer.tables import dates
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
-from follmer.tables.cells import Kind
+from follmer.tables.cells import GAPS, UNCOMPUTED, Kind
 from follmer.tables.frames import Column
 from follmer.tables.notices import named_rows, quoted
 
-# Not "-", which is as often a zero, or part of a row of units.
-_GAPS = from_strings(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?"])
+_GAPS = from_strings(GAPS)
 _NULL = pa.nulls(1, pa.large_string())[0]
 _TRUTH = {"yes": 1, "no": 0, "true": 1, "false": 0, "y": 1, "n": 0, "t": 1, "f": 0, "1": 1, "0": 0}
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
@@ -25,14 +24,22 @@ _NUMBER_LIKE = (
     r"(?i)^[-+−(]?(\p{Sc}\pZ?)?[-+−]?([.,]?\d[\d.,'’\pZ]*(e[-+]?\d+)?|inf)[-)]?"
     r"(\pZ?[%\p{Sc}]|\pZ[a-z°/]{1,4})?$"
 )
+# These may as well be labels, such as 2WD or 36 months, unless there are many numbers and one unit.
+_DIGITS = r"[-+]?\d[\d.,]*"
+_MEASURE = (
+    rf"^(['<>~]|([A-Z]{{1,2}}\p{{Sc}}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?|kr\.?)\pZ?)?{_DIGITS}"
+    r"(\pZ?[\pL°][\pL°²³/]{0,9})?$"
+)
 _NOT_NUMBERS = {
     r"^[-+]?\d{1,3}([.,'’\pZ]\d{2,3})*[.,'’\pZ]\d{3}([.,]\d*)?$": (
         "seems to have a thousands separator. Save numbers without them, and with a decimal point"
     ),
+    f"^{UNCOMPUTED}$": "is a formula with no saved result. Open the workbook in a spreadsheet, and save it",
     r"^#": "is a spreadsheet error. Correct or empty the cell",
-    _NUMBER_LIKE: "is not a plain number. Write it without units, brackets or other symbols",
+    f"{_MEASURE}|{_NUMBER_LIKE}": "is not a plain number. Write it without units, brackets or other symbols",
 }
 CERTAIN_DECIMAL_COMMA = r"^[-+]?((0|\d{4,}),\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?$"
+_ERROR = rf"^(#(DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?|{UNCOMPUTED})$"
 _SAMPLE = 2_000
 
 
@@ -73,11 +80,15 @@ def kind_of(column: Column) -> Kind | None:
         sample = _sample(_tidy(column.values).drop_null())
     if 2 * np.count_nonzero(_matches(sample, dates.DATE_LIKE)) > len(sample):
         return "date"
-    if 2 * np.count_nonzero(_matches(sample, _NUMBER_LIKE)) >= len(sample):
+    if 2 * np.count_nonzero(_matches(sample, f"{_ERROR}|{_NUMBER_LIKE}")) >= len(sample):
         return "number"
     texts = sample.unique()
     if len(texts) > 20 and _matches(texts, _NUMBER_LIKE).mean() > 0.9:  # numbers, and one word in most rows
         return "number"
+    if len(texts) > 20 and (measures := _matches(texts, _MEASURE)).mean() > 0.9:
+        units = pc.replace_substring_regex(texts.filter(from_numpy(measures)), _DIGITS, "0").unique()
+        if len(units) <= 2 and "0th" not in units.to_pylist():  # year and years, but not 5th and 6th
+            return "number"
     if not pc.any(pc.is_in(pc.ascii_lower(sample), from_strings(list(_TRUTH)))).as_py():
         return None
     words = set(pc.ascii_lower(_tidy(column.values.unique())).drop_null().to_pylist())
@@ -139,6 +150,13 @@ def _booleans(column: Column) -> np.ndarray:
     )
 
 
+def _may_start_with_years(cells: pa.Array) -> bool:
+    """As in 24-01-31: the last pair could always be a day, and takes more values than the first."""
+    texts = cells.filter(from_numpy(_matches(cells, dates.SHORT))).unique().to_pylist()
+    firsts, lasts = {text[:2] for text in texts}, {text[6:8] for text in texts}
+    return len(lasts) > len(firsts) and min(lasts) >= "01" and max(lasts) <= "31"
+
+
 def _dates(column: Column) -> np.ndarray:
     for zone in (None, "UTC"):
         if (clean := _cast(column.values, pa.timestamp("us", zone))) is not None:
@@ -147,6 +165,12 @@ def _dates(column: Column) -> np.ndarray:
     known = column.notices.day_first
     if column.name not in known:
         days, months = _matches(cells, dates.DAY_FIRST).sum(), _matches(cells, dates.MONTH_FIRST).sum()
+        if days and _may_start_with_years(cells):
+            _refuse(
+                column,
+                _matches(cells, dates.SHORT),
+                "is an ambiguous date: day or year may be first. Write it as YYYY-MM-DD",
+            )
         if days or months:
             known[column.name] = bool(days >= months)
         elif (unclear := _matches(cells, dates.EITHER_FIRST)).any():

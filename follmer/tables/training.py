@@ -93,7 +93,10 @@ def split_columns(
     weight: str | None = None,
     group: str | None = None,
 ) -> tuple[pa.Table, pa.Table, pa.Table | None, pa.Table | None]:
-    """X, y, weights and groups for `prepare`, each a table. Every column not named is a feature."""
+    """X, y, weights and groups for `prepare`, each a table. Every column not named is a feature.
+
+    A column with neither a name nor a value only spaces out a sheet, and is left out.
+    """
     names = table.column_names
     y, weights, groups, dropped = (
         find_columns(names, [name for name in wanted if name is not None])
@@ -102,7 +105,12 @@ def split_columns(
     for position in y:
         if [*y, *weights, *groups, *dropped].count(position) > 1:
             raise FollmerError(f"The target {names[position]!r} is named twice, or also given another role.")
-    features = sorted(set(range(len(names))).difference(y, weights, groups, dropped))
+    spacers = [
+        at
+        for at, name in enumerate(names)
+        if name.startswith("Unnamed: ") and table.column(at).null_count == len(table)
+    ]
+    features = sorted(set(range(len(names))).difference(y, weights, groups, dropped, spacers))
     return (
         table.select(features),
         table.select(y),

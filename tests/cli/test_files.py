@@ -23,6 +23,8 @@ SAVED = {
     "byte-order mark and CRLF": as_text(lambda text: "\ufeff" + text.replace("\n", "\r\n")),
     "a separator ending each line": as_text(lambda text: text.replace("\n", ",\n")),
     "a title and blank rows": as_text(lambda text: "Survey,,\n\n" + text.replace("\n0002", "\n,,\n0002")),
+    "a title as wide as the table": as_text(lambda text: "Survey, spring, all regions\n" + text),
+    "groups above the header": as_text(lambda text: "who,what,where\n" + text),
     "gzip": lambda rows, path: path.write_bytes(gzip.compress(rows.to_csv(index=False).encode())),
     "Parquet with categories": lambda rows, path: rows.astype({"region": "category"}).to_parquet(path),
     "xlsx": lambda rows, path: rows.to_excel(path, index=False, engine="openpyxl"),
@@ -32,7 +34,17 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_it_gives_the_clean_files_result(follmer, how):
     SAVED[how](read_csv("rows.csv"), path := Path("it's [a] file"))
-    assert follmer(SAMPLE, path) == follmer(SAMPLE, "rows.csv")
+    found = follmer(SAMPLE, path)
+    assert found.out == follmer(SAMPLE, "rows.csv").out
+    assert found.err.startswith("warning: Skipped 10 blank rows") if "blank" in how else not found.err
+
+
+@pytest.mark.parametrize("command", ["sample", "predict"])
+@pytest.mark.parametrize(
+    ("output", "phrase"), [("out.xlsx", "format of out.xlsx"), ("gone/o.csv", "no folder")]
+)
+def test_a_bad_output_is_refused_before_the_model_or_table_is_opened(attempt, command, output, phrase):
+    assert_one_error(attempt(f"{command} no-model no-table -o {output}"), phrase)
 
 
 def test_a_table_of_one_category_gets_that_categorys_answers(follmer):

@@ -6,6 +6,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+import follmer.reports.figures  # noqa: F401  (imported later, it would keep the patched `sample` for good)
 from tests.cli.running import assert_one_error
 
 MISTAKES = {

@@ -4,6 +4,7 @@ import gzip
 import io
 import random
 import sys
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
@@ -65,6 +66,10 @@ FORMS = {
     "spaces-only rows": CLEAN.replace("\n", "\n   \n"),
     "separators-only rows": CLEAN.replace("\n", "\n,,,,,\n , ,,,,\n"),
     "title": "Survey, spring 2024\n\n" + CLEAN,
+    "title as wide as the table": "Survey, 2024, by age, sex, town, and region\n\n" + CLEAN,
+    "title that quotes": '"Best" survey\n' + CLEAN,
+    "two byte-order marks": "\ufeff\ufeff" + CLEAN,
+    "empty column inside": "".join(line.replace(",", ",,", 1) + "\n" for line in CLEAN.split()),
     "padded title": "Survey,,,,,\n,,,,,\n" + CLEAN,
     "separator ends each line": CLEAN.replace("\n", ",\n"),
     "separator ends each data line": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
@@ -116,6 +121,22 @@ def test_parquet_keeps_units_zones_and_categories(tmp_path):
     assert read_table(tmp_path / "t.parquet") == pa.table(columns)
 
 
+def test_parquet_keeps_every_digit_of_a_wide_decimal(tmp_path):
+    table = pa.table({"id": [Decimal("1" * 50)], "x": [1.5]})
+    pq.write_table(table, tmp_path / "t.parquet")
+    assert read_table(tmp_path / "t.parquet") == table
+
+
+def test_a_formula_saved_without_its_result_is_no_missing_value(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in [["a", "b", "y"], [1, None, 1], [2, "=A3*2", 2], [3, "=A4*2", 3]]:
+        workbook.active.append(row)
+    workbook.active["B2"].number_format = "0.0"  # styled, but empty
+    workbook.save(tmp_path / "t.xlsx")
+    with pytest.raises(FollmerError, match=r"'b', row 2: .* a formula with no saved result"):
+        prepare(*split_columns(read_table(tmp_path / "t.xlsx"), ["y"]))
+
+
 def test_workbook(tmp_path):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Notes on the survey"])
@@ -152,6 +173,31 @@ def test_a_decimal_comma_anywhere_settles_the_whole_file(saved):
     assert prepare(table, [1, 2]).encoder.raw(table)[0].tolist() == [[1.234, 0.5], [2.345, 1]]
 
 
+def test_a_late_decimal_comma_settles_earlier_batches_and_other_columns(saved):
+    encoder = prepare({"a": [1, 2], "b": [1, 2]}, [1, 2]).encoder
+    with open_table(saved("a;b\n" + "1,234;1\n" * 900 + "1;0,5\n")) as table:
+        assert encoder.raw(next(table.batches(10)))[0][0].tolist() == [1.234, 1]
+    with (
+        open_table(saved("a;b\n" + "1.234;1\n" * 900 + "1;0,5\n")) as table,
+        pytest.raises(FollmerError, match=r"row 1: '1\.234' may have a thousands separator"),
+    ):
+        encoder.raw(next(table.batches(10)))
+
+
+def test_a_list_of_choices_is_no_sign_of_decimal_commas(saved):
+    table = read_table(saved('choices,pay\n"1,2","45,000"\n"1,2,4","52,500"\n'))
+    with pytest.raises(FollmerError, match="'45,000' seems to have a thousands separator"):
+        prepare(table, [1, 2], categorical=["choices"])
+
+
+@pytest.mark.parametrize("count", [9, 900])
+@pytest.mark.parametrize("late", ["8,p,1", "  \n8,p,1"])
+def test_blank_rows_that_may_be_records_are_counted(saved, count, late):
+    with open_table(saved(lines(count, row2="\n2,p,1", row3=",,", row5=" , , ", row8=late))) as table:
+        assert sum(map(len, table.batches(4))) == count - 2
+        assert table.skipped.rows == 2
+
+
 @pytest.mark.parametrize(
     ("text", "cells"),
     [('x\n1\n\n""\n2\n', ["1", None, "2"]), ("x\n1,5\n2,5\n", ["1,5", "2,5"]), ('x\n"a,b"\n', ["a,b"])],
@@ -175,6 +221,11 @@ def lines(count, **changes):
         (lines(1_000, row900='3,"p,1'), "line 901 has a stray or unclosed quote"),
         (lines(1_000, row900='3,p,"1'), "line 901 has a stray or unclosed quote"),
         (lines(400_000, row900='3,p,"1'), "line 901 has a stray or unclosed quote"),
+        (lines(1_000, row3='3,"p,1', row9='9,p",1'), "lines 4 and 10 each have a stray quote"),
+        (lines(9_000, row700='700,",1', row8000='8000,",1'), "lines 701 and 8001 each have a stray quote"),
+        (lines(1_000, row700='7,p,"', row703='7,p,"'), "lines 701 and 704 each have a stray quote"),
+        (lines(1_000, row700='",p,1', row703='",p,1'), "lines 701 and 704 each have a stray quote"),
+        (b"ARROW1\0\0\xff", "Feather"),
         (lines(1_000, row500="1,234,p,1"), "line 501 has 4 cells.*thousands separator"),
         (lines(1_000, row1000="1000,p"), "line 1001 has 2 cells"),
         ("a,b\n1,234,5\n2,345,6\n", "line 2 has 3 cells"),
@@ -235,7 +286,20 @@ def test_no_row_is_lost_or_repeated_when_a_late_line_is_untidy(saved):
 def test_whatever_the_csv_module_writes_comes_back(saved, seed):
     rng = random.Random(seed)
     separator, end = rng.choice(",;\t|"), rng.choice(["\n", "\r\n", "\r"])
-    awkward = ["007", " pad ", "a,b", "x;y", '5" nail', 'say "hi", go', "two\nlines", "#1", "é\\", "NA", None]
+    awkward = [
+        "007",
+        " pad ",
+        "a,b",
+        "x;y",
+        '5" nail',
+        'say "hi", go',
+        "two\nlines",
+        "1 Elm St,\nAyr, UK",
+        "#1",
+        "é\\",
+        "NA",
+        None,
+    ]
     names = ["key", *rng.sample(["first name", "two\nlines", "kg, net", "z"], rng.randint(1, 3))]
     rows = [
         [f"k{row}", *rng.choices(awkward, k=len(names) - 1)] for row in range(rng.choice([1, 5, 150, 300]))

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 from follmer.errors import FollmerError
@@ -31,7 +32,8 @@ def test_numbers_and_booleans(cells, kind, values):
 @pytest.mark.parametrize(
     "pattern",
     ["%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%SZ", " %Y/%m/%d %H:%M:%S UTC", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p",
-     "%d.%m.%Y %H:%M", "%d-%b-%Y %H:%M", "%B %d, %Y %H:%M"],
+     "%d.%m.%Y %H:%M", "%d-%b-%Y %H:%M", "%B %d, %Y %H:%M", "%a, %d %b %Y %H:%M:%S GMT",
+     "%A, %B %d, %Y %H:%M", "%d%b%Y %H:%M", "%d-%m-%y %H:%M"],
 )  # fmt: skip
 def test_dates(pattern):
     moments = pd.date_range("2023-12-28", periods=60, freq="7h", tz="UTC")
@@ -60,6 +62,12 @@ def test_the_order_of_day_and_month_carries_over_to_later_batches():
         (["1,234.5", "2,000.1"], "row 1: '1,234.5' .* thousands separator"),
         (["1,5", "1.234"], "row 2: '1.234' .* thousands separator"),
         (["$5", "$6.50"], r"row 1: '\$5' is not a plain number"),
+        *(
+            ([form.format(n / 2) for n in range(50)], "row 1: .* is not a plain number")
+            for form in ("{}kg", "{} years", "EUR {}", "R$ {}", "'{}", "{}°", "{} m²")
+        ),
+        (["#DIV/0!", "#DIV/0!", "0.5"], "row 1: '#DIV/0!' is a spreadsheet error"),
+        ([f"24-01-{day:02}" for day in range(1, 9)], "row 1: '24-01-01' .* day or year may be first"),
         (["5%", "6%"], "row 1: '5%' is not a plain number"),
         ([*map(str, range(300)), *["unknown"] * 700], "row 301: 'unknown'"),
         (["01/02/2024", "03/04/2024"], "row 1: '01/02/2024' is an ambiguous date"),
@@ -75,6 +83,26 @@ def test_a_cell_that_cannot_be_read_is_named(cells, message):
         read(cells)
 
 
+def test_na_in_a_query_is_a_gap_unless_training_had_it_as_a_level():
+    gaps, namibia = (prepare({"c": ["p", "", last]}, [0, 1, 2]).encoder for last in ("q", "NA"))
+    assert gaps.raw({"c": ["NA", "n/a"]})[1].tolist() == [[""], [""]]
+    assert namibia.raw({"c": ["NA"]})[1].tolist() == [["NA"]]
+
+
+def test_a_yes_no_column_coded_as_1_and_2_is_refused():
+    encoder = prepare({"c": ["yes", "no"]}, [0, 1]).encoder
+    assert encoder.raw({"c": [0, 1]})[0].tolist() == [[0], [1]]
+    with pytest.raises(FollmerError, match="'c', row 2: 2 is neither"):
+        encoder.encode({"c": [1, 2]})
+
+
+def test_polars_wide_integers_and_lazy_frames():
+    frame = pl.DataFrame({"c": [1, None, 3]}, {"c": pl.Int128})
+    np.testing.assert_array_equal(read(frame["c"])[1], [1, np.nan, 3])
+    with pytest.raises(FollmerError, match="collect"):
+        prepare(frame.lazy(), [1, 2, 3])
+
+
 def test_one_bad_cell_among_many_is_found():
     cells = [f"{row}.5" for row in range(60_000)]
     cells[49_999] = "about 12"
@@ -82,6 +110,16 @@ def test_one_bad_cell_among_many_is_found():
         read(cells)
 
 
-@pytest.mark.parametrize("cells", [["NA", "NO", "DE"], ["yes", "no", "maybe"], ["F", "M"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["NA", "NO", "DE"],
+        ["yes", "no", "maybe"],
+        ["F", "M"],
+        ["36 months", "60 months"],
+        [f"Store {n}" for n in range(30)] * 2,
+        [f"{n}{seat}" for n in range(9) for seat in "ABC"] * 2,
+    ],
+)
 def test_text_that_resembles_gaps_or_booleans_is_a_category(cells):
     assert set(prepare({"c": cells}, np.zeros(len(cells))).encoder.categorical[0].levels) == set(cells)
