@@ -29,8 +29,12 @@ def export(
     ] = "sampler",
     form: Annotated[
         str,
-        Option(metavar="NAME", help="loop, or unrolled: encoded features at fixed shapes, for CUDA graphs."),
-    ] = "loop",
+        Option(
+            metavar="NAME",
+            help="auto; loop, always an ONNX Loop; or unrolled, "
+            "on encoded features at fixed shapes for CUDA graphs.",
+        ),
+    ] = "auto",
     rows: Annotated[int | None, Option(metavar="N", help="The unrolled form's rows.")] = None,
     draws: Annotated[int | None, Option("--draws", "-n", metavar="N", help="Its draws for each row.")] = None,
     solver: SolverName = None,

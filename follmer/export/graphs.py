@@ -14,8 +14,8 @@ from follmer.export.rows import Rows, condition, encoded_columns, to_response
 from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Network
 
 
-def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None = None) -> GraphProto:
-    """With `fixed` rows and draws, the graph takes encoded features and has no loop, string or free shape."""
+def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool) -> GraphProto:
+    """With `fixed` rows and draws, the graph takes encoded features and has no string or free shape."""
     g, targets = Builder(), model.targets
     shape = (*(fixed or ("rows", "draws")), targets)
     if fixed:
@@ -29,7 +29,7 @@ def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None
     rows = condition(g, model, encoded)
     sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)
     hoisted = _hoist(g, model.field, rows, sizes)
-    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, unrolled=bool(fixed))
+    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, loop)
     samples = to_response(g, _by_row(g, z, sizes), rows, model.response.transform)
     g.output("samples", samples, np.float64, *shape)
     return g.graph("sampler")
@@ -71,16 +71,22 @@ def _hoist(g: Builder, field: Network, rows: Rows, sizes: str) -> str:
     weight = field.weights[0][0, field.outputs + TIME_INPUTS :]
     by_row = g("Unsqueeze", g("Gemm", rows.conditions, weight, field.biases[0][0]), [1])
     # Only the draws are spread, so noise for another number of rows is an error and not a broadcast.
-    repeats = g("Add", g("Mul", sizes, [0, 1, 0]), [1, 0, 1])
+    repeats = g("Pow", sizes, [0, 1, 0])
     return g("Flatten", g("Tile", by_row, repeats), axis=2)
 
 
-def _field(g: Builder, field: Network, inputs: str, first: Operand, hoisted: str) -> str:
-    """From (·, trajectories), which the weights `first` multiply, to `u`: (targets, trajectories)."""
+def _hidden(g: Builder, field: Network, inputs: str, first: Operand, hoisted: str) -> str:
+    """From (·, trajectories), which the weights `first` multiply, to the last (trajectories, units)."""
     values = g("Relu", g("Gemm", inputs, first, hoisted, transA=1))
     for weight, bias in zip(field.weights[1:-1], field.biases[1:-1], strict=True):
         values = g("Relu", g("Gemm", values, weight[0], bias[0]))
-    return g("Gemm", field.weights[-1][0].T, values, field.biases[-1].T, transB=1)
+    return values
+
+
+def _field(g: Builder, field: Network, inputs: str, first: Operand, hoisted: str) -> str:
+    """On from `_hidden` to `u`: (targets, trajectories)."""
+    hidden = _hidden(g, field, inputs, first, hoisted)
+    return g("Gemm", field.weights[-1][0].T, hidden, field.biases[-1].T, transB=1)
 
 
 def _solve(
@@ -90,7 +96,7 @@ def _solve(
     z: str,
     hoisted: str,
     step_noise: str | None,
-    unrolled: bool,
+    loop: bool,
 ) -> str:
     """Run the table from `z`, (targets, trajectories). `step_noise` is (steps, targets·trajectories).
 
@@ -117,9 +123,20 @@ def _solve(
         fresh = [g("Gather", step_noise, slot)] if step_noise else []
         return g("MatMul", mix, g.join([state, flat(g, u), *fresh], 0))
 
+    def advance_folded(g: Builder, state: str, first: np.ndarray, mix: np.ndarray) -> str:
+        """For one target the last layer folds into the mix. At one row, a call's time goes by its nodes."""
+        carry, from_u = mix[:, :3].copy(), mix[:, 3:]
+        carry[:, 2:] += from_u * field.biases[-1]
+        hidden = _hidden(g, field, state, first, hoisted)
+        return g("Gemm", from_u @ field.weights[-1][0].T, hidden, g("MatMul", carry, state), transB=1)
+
     unit = np.eye(3, dtype=np.float32)
     state = g("Gemm", unit[:, :1], flat(g, z), unit[:, 2:])
-    if unrolled or len(table) == 1:
+    if not loop and targets == 1 and not step_noise:
+        for first, mix in zip(firsts[:-1], mixes[:-1, :, :-1], strict=True):
+            state = advance_folded(g, state, first, mix)
+        return advance_folded(g, state, firsts[-1], mixes[-1, :1, :-1])  # only z is wanted of the last
+    if not loop:
         for row in zip(*by_step, strict=True):
             state = advance(g, state, *row)
     else:

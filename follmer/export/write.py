@@ -17,7 +17,8 @@ from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxrun
 from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS
 
 GRAPHS = ("sampler", "step")
-FORMS = ("loop", "unrolled")
+FORMS = ("auto", "loop", "unrolled")
+_MAX_WRITTEN_OUT = 32  # evaluations; a longer table would make the file slow to load
 # onnx's own defaults are newer than any runtime reads.
 IR_VERSION, OPSET, ML_OPSET = 10, 18, 3
 MAX_FIXED_TRAJECTORIES = 1 << 22  # a larger call gains no speed, and takes gigabytes
@@ -32,12 +33,13 @@ def export_onnx(
     solver: str | None = None,
     steps: int | None = None,
     closing_step: bool = True,
-    form: str = "loop",
+    form: str = "auto",
     rows: int | None = None,
     draws: int | None = None,
 ) -> None:
     """Write the graph, and give it the name `path` only once it has matched the engine.
 
+    `form="auto"` writes a short solver's steps out one by one, which is quicker than the `Loop` of "loop".
     `form="unrolled"` takes encoded features at a fixed number of `rows` and `draws`, for CUDA graphs.
     Of a bootstrap, the fit to the real data is written.
     """
@@ -53,7 +55,8 @@ def export_onnx(
     from follmer.export.graphs import sampler_graph, step_graph
     from follmer.export.rows import ML_DOMAIN
 
-    body = step_graph(model) if graph == "step" else sampler_graph(model, table, fixed)
+    loop = form == "loop" or (form == "auto" and len(table) > _MAX_WRITTEN_OUT)
+    body = step_graph(model) if graph == "step" else sampler_graph(model, table, fixed, loop)
     opsets = {"": OPSET} | {node.domain: ML_OPSET for node in body.node if node.domain == ML_DOMAIN}
     proto = onnx.helper.make_model(
         body,
@@ -75,9 +78,9 @@ def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> 
     for name, value, choices in (("graph", graph, GRAPHS), ("form", form, FORMS)):
         if value not in choices:
             raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
-    if form == "loop":
+    if form != "unrolled":
         if rows is not None or draws is not None:
-            raise FollmerError("rows and draws are only for the unrolled form; the loop form takes any")
+            raise FollmerError("rows and draws are only for the unrolled form; the others take any")
         return None
     if graph == "step":
         raise FollmerError("only the sampler graph has an unrolled form")

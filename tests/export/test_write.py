@@ -56,17 +56,26 @@ def assert_close(drawn, engine):
 
 @pytest.mark.parametrize("rows", [1, 1000])
 @pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("form", ["loop", "unrolled"])
+@pytest.mark.parametrize("form", ["auto", "loop", "unrolled"])
 def test_every_solver_matches_the_engine(tmp_path, form, solver, rows):
     shape = {"rows": rows, "draws": 40} if form == "unrolled" else {}
     session, about = opened(tmp_path, awkward(), solver=solver, steps=5, form=form, **shape)
     assert_close(*both(session, about, awkward(), awkward_table(rows, 1)[0], solver=solver, steps=5))
 
 
+@pytest.mark.parametrize(
+    ("form", "steps", "loops"), [("auto", 16, False), ("auto", 40, True), ("loop", 2, True)]
+)
+def test_only_a_long_solver_or_a_request_gives_a_loop(tmp_path, form, steps, loops):
+    opened(tmp_path, awkward(), solver="multistep", steps=steps, form=form)
+    assert any(node.op_type == "Loop" for node in onnx.load(tmp_path / "model.onnx").graph.node) == loops
+
+
+@pytest.mark.parametrize("form", ["auto", "loop"])
 @pytest.mark.parametrize("closing_step", [True, False])
-def test_several_targets_without_a_location_network(tmp_path, closing_step):
+def test_several_targets_without_a_location_network(tmp_path, closing_step, form):
     options = {"solver": "exponential", "steps": 7, "closing_step": closing_step}
-    session, about = opened(tmp_path, plain(), **options)
+    session, about = opened(tmp_path, plain(), form=form, **options)
     assert len(about["table"]) == 7 + closing_step and about["noisy_steps"] == 7
     assert_close(*both(session, about, plain(), np.random.default_rng(0).normal(size=(9, 2)), **options))
 
