@@ -192,3 +192,12 @@ def test_calibrating_the_fit_lasts():
     boot, (X, y) = quick(2).fit(*line(200)), line(100, seed=1)
     boot.predictor_.calibrate(X, y + 10)
     assert (np.ptp(boot.predictor_.predict_interval(X), axis=1) > 15).all()
+
+
+def test_a_replicate_with_exploding_tails_is_dropped_and_ordinary_ones_are_not(boot):
+    replicates = {number: boot.model_.select(number) for number in range(1, 40)}
+    field = replicates[7].field
+    wild = replace(field, biases=(*field.biases[:-1], field.biases[-1] + 3))
+    replicates[7] = replace(replicates[7], field=wild)
+    kept = driver.without_strays(boot.model_.fitted(), replicates, boot.model_.encoder.encode(QUERY))
+    assert set(replicates) - set(kept) == {7}

@@ -57,7 +57,7 @@ def bootstrap(
     settings, plan = training.settings(), Plan(replicates, procedure, warm_start, checkpoint)
     data = training.read(train, encoding, quiet, target_means=False)
     # Whatever is wrong with the questions should show before the long work.
-    rows = None if at is None else read_whole(at, encoding, asking.keep or ())
+    rows = None if at is None else read_whole(at, encoding, asking.keep or (), data.encoder.used)
     if rows is not None:
         asking.check(data.encoder, rows, replicates, procedure == "paper")
 

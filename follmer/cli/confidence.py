@@ -92,7 +92,7 @@ def confidence(
     options, model = running.options(), load_model(path)
     if model.kind != "bootstrap":
         raise FollmerError(f"{path} is a single fit; `follmer bootstrap --save` makes one with replicates")
-    rows = read_whole(conditions, encoding, asking.keep or ())
+    rows = read_whole(conditions, encoding, asking.keep or (), model.encoder.used)
     asking.check(model.encoder, rows, model.replicates - 1, is_stochastic(model, options))
     answer(model, rows, asking, options, output, quiet)
 

@@ -15,8 +15,15 @@ from follmer.tables.reader import TableStream, open_table
 from follmer.tables.training import numeric_targets, split_columns
 
 
-def read_whole(path: str, encoding: str, needed: Sequence[str], answered_by_row: bool = True) -> pa.Table:
-    with open_table(path, encoding, needed) as table:
+def read_whole(
+    path: str,
+    encoding: str,
+    needed: Sequence[str],
+    features: Sequence[str] = (),
+    answered_by_row: bool = True,
+) -> pa.Table:
+    """A model's `features` only help to find the header, since a table without names matches by position."""
+    with open_table(path, encoding, [*needed, *features]) as table:
         find_columns(table.names, needed)  # a misspelt name should not have to wait for a long read
         whole = pa.concat_tables(table.batches(sys.maxsize))
     if answered_by_row:

@@ -4,8 +4,12 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from follmer.engine.backends import Options, prepared
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model, Solver
+from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
@@ -22,6 +26,8 @@ MAX_REPLICATES = 100_000
 PAPER_STEPS = 48  # of the exponential integrator; its truncation is then 1/50
 
 _ATTEMPTS = 3  # a retry takes the replicate's number plus a multiple of MAX_REPLICATES
+_PROBE_ROWS, _PROBE_NOISE = 256, np.array([-3.5, 0, 3.5], np.float32)
+_STRAY = 10.0  # times the median replicate's distance; a Gaussian error never gets that far
 _GROUP_VALUES = 1 << 24  # in the tables that one group trains on
 
 
@@ -54,21 +60,23 @@ def bootstrap_model(
     folds = fit.model.location_scale.folds if fit.model.location_scale else 1
     settings = replace(settings, backend=training_backend(settings, plan.replicates * folds))
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
-    numbers = range(1, plan.replicates + 1)
-    finished = {number: model for number in numbers if (model := checkpoint.read(number))}
-
+    finished: dict[int, Model] = {}
     for attempt in range(_ATTEMPTS):
-        waiting = [number for number in numbers if number not in finished]
-        size = _group_size(fit, data, settings)
+        shift = attempt * MAX_REPLICATES
+        wanted = [number + shift for number in range(1, plan.replicates + 1) if number not in finished]
+        found = {number: model for number in wanted if (model := checkpoint.read(number))}
+        waiting, size = [number for number in wanted if number not in found], _group_size(fit, data, settings)
         for start in range(0, len(waiting), size):
+            progress("replicates", (len(finished) + len(found)) / plan.replicates)
             group = waiting[start : start + size]
-            keyed = [number + attempt * MAX_REPLICATES for number in group]
-            progress("replicates", len(finished) / plan.replicates)
-            retrained = retrain(fit, data, settings, seed, keyed, warm_start)
-            for place, number in enumerate(group):
-                if not retrained.diverged[place]:
-                    finished[number] = retrained.model.select(place)
-                    checkpoint.write(number, finished[number])
+            retrained = retrain(fit, data, settings, seed, group, warm_start)
+            for place in np.flatnonzero(~retrained.diverged).tolist():
+                found[group[place]] = retrained.model.select(place)
+                checkpoint.write(group[place], found[group[place]])
+        if found:
+            finished = without_strays(
+                fit.model, finished | {n - shift: m for n, m in found.items()}, data.features
+            )
 
     if lost := plan.replicates - len(finished):
         problem = f"{counted(lost, 'replicate')} of {plan.replicates} diverged {_ATTEMPTS} times"
@@ -84,6 +92,30 @@ def bootstrap_model(
         "checkpoint": checkpoint.name,
     }
     return replace(model, record=model.record | {"bootstrap": summary})
+
+
+def without_strays(fitted: Model, replicates: dict[int, Model], features: np.ndarray) -> dict[int, Model]:
+    """Drop replicates whose middle or tails lie far further from the fit's than the others' do.
+
+    One fold's scale can collapse on a few rows. The loss hardly shows it, but the tails explode.
+    """
+    rows = features[:: -(-len(features) // _PROBE_ROWS)]
+    noise = np.tile(_PROBE_NOISE[:, None], (1, 1, 1, fitted.targets))
+
+    def probe(model: Model) -> np.ndarray:
+        # Packed weights live as long as the object that they came from, and `select` makes a short-lived one.
+        model = model.select(0)
+        out = np.empty((1, len(rows), *noise.shape[2:]))
+        batch = replace(condition(model, rows), draws=len(_PROBE_NOISE), noise=noise)
+        prepared(model, Options(backend="cpu", precision="float32"), latent=True)[1].draw(batch, out)
+        return out[0]
+
+    centre = probe(fitted)
+    distances = np.nan_to_num(
+        [np.abs(probe(model) - centre).mean(axis=0) for model in replicates.values()], nan=np.inf
+    )
+    near = (distances <= _STRAY * np.median(distances, axis=0)).all(axis=(1, 2))
+    return {number: model for (number, model), kept in zip(replicates.items(), near, strict=True) if kept}
 
 
 def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progress) -> Fit:
