@@ -40,7 +40,9 @@ def _likely_part(distance: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, n
     field must learn for every row, and short of that its draws come out too wide. Spread as a Gaussian
     would be, they join up smoothly. The scale was learnt with rounding and jitter, which add 1/12 each.
     """
-    variance = np.maximum(scale**2 - 1 / 6, _LEAST_SPREAD**2)
+    # It was also learnt in sample, so it is first brought up to the size of these held-out errors.
+    excess = np.minimum((distance**2 + 1 / 12) / scale**2, 16).mean(axis=1, keepdims=True)
+    variance = np.maximum(excess * scale**2 - 1 / 6, _LEAST_SPREAD**2)
     slope = (distance / variance).clip(-8, 8)
     total, first, second = np.zeros((3, *distance.shape))
     for point in _POINTS:
