@@ -9,6 +9,7 @@ import numpy as np
 from follmer.engine.backends import Options, prepared
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model, Solver
+from follmer.engine.response import compress_tails
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
@@ -102,13 +103,17 @@ def without_strays(fitted: Model, replicates: dict[int, Model], features: np.nda
     rows = features[:: -(-len(features) // _PROBE_ROWS)]
     noise = np.tile(_PROBE_NOISE[:, None], (1, 1, 1, fitted.targets))
 
+    own = condition(fitted, rows)
+    location, scale = own.location[0, :, None], own.scale[0, :, None]
+
     def probe(model: Model) -> np.ndarray:
         # Packed weights live as long as the object that they came from, and `select` makes a short-lived one.
         model = model.select(0)
         out = np.empty((1, len(rows), *noise.shape[2:]))
         batch = replace(condition(model, rows), draws=len(_PROBE_NOISE), noise=noise)
         prepared(model, Options(backend="cpu", precision="float32"), latent=True)[1].draw(batch, out)
-        return out[0]
+        # On the field's own scale, where a heavy tail is not much noisier than the middle.
+        return compress_tails((out[0] - location) / np.maximum(scale, 1e-300), fitted.response.transform.tail)
 
     centre = probe(fitted)
     distances = np.nan_to_num(
