@@ -8,7 +8,7 @@ A back end runs, for each (replicate, row, draw) and each row of the solver tabl
 from `z` = standard normal noise and `m` = 0, and ends with the output transform.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +18,11 @@ TIME_INPUTS = 2  # the field reads the table's first two columns
 NOISE_COLUMN = TABLE_COLUMNS.index("s")
 # A draw may run this far into the exponential tail, so that it stays finite in float32.
 TAIL_REACH = 30.0
+
+
+def adds_noise(table: np.ndarray) -> bool:
+    """Whether a solver table is stochastic."""
+    return bool(table[:, NOISE_COLUMN].any())
 
 
 class BackendUnavailable(RuntimeError):
@@ -96,7 +101,7 @@ class Flow:
 
     @property
     def stochastic(self) -> bool:
-        return bool(self.table[:, NOISE_COLUMN].any())
+        return adds_noise(self.table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +125,10 @@ class Batch:
     @property
     def rows(self) -> int:
         return self.conditions.shape[1]
+
+    def in_state_units(self) -> "Batch":
+        """The same rows with location 0 and scale 1."""
+        return replace(self, location=np.zeros_like(self.location), scale=np.ones_like(self.scale))
 
 
 class Sampler(Protocol):

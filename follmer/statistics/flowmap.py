@@ -14,7 +14,7 @@ from follmer.engine.model import Model
 from follmer.engine.response import compress_tails
 from follmer.engine.sampling import condition, rows_per_chunk
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, Batch
+from follmer.kernels.contract import Batch, adds_noise
 
 # The inverse joins the map's values at multiples of CELL by straight lines. Density and CDF then agree
 # exactly, and a cell is wide enough that float32 rounding does not show in its slope.
@@ -23,7 +23,7 @@ _REACH = 32.0  # past this much noise, the map goes on with slope 1
 
 
 def is_stochastic(model: Model, options: Options) -> bool:
-    return bool(table_for(model, options)[:, NOISE_COLUMN].any())
+    return adds_noise(table_for(model, options))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +92,14 @@ def invert(flow: FlowMap, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     batch, tail = flow.batch, flow.model.response.transform.tail
     shape = (flow.model.replicates, batch.rows)
-    scale = np.where(batch.scale > 0, batch.scale, 1)[
-        ..., 0
-    ]  # a constant target is asked only about infinities
+    # A constant target is asked only about infinities.
+    scale = np.where(batch.scale > 0, batch.scale, 1)[..., 0]
     residual = np.broadcast_to((latent - batch.location[..., 0]) / scale, shape)
     finite = np.isfinite(residual)
     residual, unchanged = np.where(finite, residual, 0), residual
     state = compress_tails(residual, tail)
 
-    standard = replace(batch, location=np.zeros_like(batch.location), scale=np.ones_like(batch.scale))
-    low, high, below, above = _bracket(replace(flow, batch=standard), state, finite)
+    low, high, below, above = _bracket(replace(flow, batch=batch.in_state_units()), state, finite)
     with np.errstate(invalid="ignore"):
         inside = np.isfinite(high - low)
         slope = np.where(inside, (above - below) / CELL, 1)

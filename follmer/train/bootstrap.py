@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared
+from follmer.engine.backends import Options
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model, Solver
 from follmer.engine.response import compress_tails
@@ -14,6 +14,7 @@ from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
+from follmer.statistics.flowmap import FlowMap
 from follmer.tables.notices import counted
 from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
@@ -109,9 +110,8 @@ def without_strays(fitted: Model, replicates: dict[int, Model], features: np.nda
     def probe(model: Model) -> np.ndarray:
         # Packed weights live as long as the object that they came from, and `select` makes a short-lived one.
         model = model.select(0)
-        out = np.empty((1, len(rows), *noise.shape[2:]))
-        batch = replace(condition(model, rows), draws=len(_PROBE_NOISE), noise=noise)
-        prepared(model, Options(backend="cpu", precision="float32"), latent=True)[1].draw(batch, out)
+        flow = FlowMap(model, Options(backend="cpu", precision="float32"), condition(model, rows))
+        out = flow(noise, latent=True)
         # On the field's own scale, where a heavy tail is not much noisier than the middle.
         return compress_tails((out[0] - location) / np.maximum(scale, 1e-300), fitted.response.transform.tail)
 

@@ -17,7 +17,7 @@ from follmer.engine.limits import MAX_LAYERS, layer_widths
 from follmer.engine.model import Model, Solver
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Flow, Network, Transform
+from follmer.kernels.contract import TIME_INPUTS, Flow, Network, Transform, adds_noise
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.lesson import Lesson, Member
 from follmer.kernels.noise import Stream, stream_keys
@@ -137,7 +137,7 @@ def _spelt(hidden: tuple[int, ...]) -> str:
 def _checked_teacher(model: Model) -> Model:
     if model.kind == "generator":
         raise FollmerError("this model is already a distilled generator")
-    if model.solver.table[:, NOISE_COLUMN].any():
+    if adds_noise(model.solver.table):
         raise FollmerError("this model's solver is stochastic, so it has no map from noise to learn")
     return model.fitted()
 

@@ -73,8 +73,7 @@ def _disagreement(stack: LocationScale, features: np.ndarray, threads: int | Non
 def in_state_units(teacher: Model, features: np.ndarray, noise: np.ndarray, threads: int | None) -> Batch:
     """A batch that starts from `noise`, (rows, draws, targets), and is neither shifted nor scaled."""
     batch = condition(teacher, features, threads)
-    location, scale = np.zeros_like(batch.location), np.ones_like(batch.scale)
-    return replace(batch, location=location, scale=scale, draws=noise.shape[1], noise=noise[None])
+    return replace(batch.in_state_units(), draws=noise.shape[1], noise=noise[None])
 
 
 def teacher_pairs(

@@ -20,9 +20,8 @@ LEVEL_LIMIT = 0.005
 _MARGIN = 0.8  # rows that were not probed may err a little more
 _PROBE_ROWS, _PROBE_DRAWS = 192, 32
 _EVALUATIONS = (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
-_SCORES = np.linspace(
-    -3.5, 3.5, 29, dtype=np.float32
-)  # the noise at which one target's quantiles are checked
+# The noise at which one target's quantiles are checked.
+_SCORES = np.linspace(-3.5, 3.5, 29, dtype=np.float32)
 _ROUNDING_SLACK = 1e-3
 
 
@@ -34,12 +33,11 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
     if model.targets == 1:
         noise = np.concatenate([noise, np.tile(_SCORES[:, None], (1, _PROBE_ROWS, 1, 1))], axis=2)
     # The state's own units serve every row alike, and a constant target too.
-    location, scale = np.zeros_like(batch.location), np.ones_like(batch.scale)
-    batch = replace(batch, location=location, scale=scale, draws=noise.shape[2], noise=noise)
+    batch = replace(batch.in_state_units(), draws=noise.shape[2], noise=noise)
     transform = Transform.identity(model.targets, model.response.transform.tail)
 
     @functools.cache
-    def solve(name: str, steps: int, reduced: bool = False) -> list[np.ndarray]:
+    def solve(name: str, steps: int, reduced: bool) -> list[np.ndarray]:
         """Random draws, then quantiles: each (rows, ·, targets)."""
         flow, out = (
             Flow(model.field, solver_table(name, steps, True, model.time_range), transform),
@@ -49,7 +47,7 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
         return np.split(out[0], [_PROBE_DRAWS], axis=1)
 
     def fine(evaluations: int) -> list[np.ndarray]:
-        return solve("midpoint", 32 if evaluations <= 12 else 96 if evaluations <= 48 else 512)
+        return solve("midpoint", 32 if evaluations <= 12 else 96 if evaluations <= 48 else 512, False)
 
     def measured(name: str, steps: int, reduced: bool = False) -> Solver:
         table = solver_table(name, steps, True, model.time_range)
@@ -58,7 +56,7 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
         return Solver(name, steps, table, reduced, float(errors.mean(axis=0).max()))
 
     def passes(solver: Solver) -> bool:
-        quantiles, truth = solve(solver.name, solver.steps)[1], fine(len(solver.table))[1]
+        quantiles, truth = solve(solver.name, solver.steps, False)[1], fine(len(solver.table))[1]
         near = solver.error < _MARGIN * ERROR_LIMIT
         return near and (model.targets > 1 or _sound_quantiles(quantiles[..., 0], truth[..., 0]))
 
