@@ -19,7 +19,7 @@ import numpy as np
 from bench.problems import BOOTSTRAP_PROBLEMS, COVERAGE_PROBLEMS
 from bench.report import Record, judged, markdown, publish
 from follmer import DeepBootstrap, FollmerRegressor
-from follmer.statistics.confidence import margins, statistic
+from follmer.statistics.confidence import band_peaks, margins, order_statistic, statistic
 
 LEVEL, TEST_ROWS, SEEDS = 0.95, 2500, 3
 METHODS = ("bias-aware", "symmetric", "percentile", "reflected")
@@ -46,27 +46,29 @@ def measure(name: str, rows: int, seed: int, replicates: int, procedure: str, th
     boot = DeepBootstrap(estimator, replicates, procedure=procedure, random_state=seed).fit(X, y)
     options = boot._default_options()
     values = statistic(boot.model_, boot.model_.encoder.encode(query), options=options, draws=4000)[0][..., 0]
-    error, departures = truth - values[0], values[1:] - values[0]
-    found = {
+    return {
         "problem": name,
         "rows": rows,
         "seed": seed,
         "replicates": replicates,
         "cpu_seconds": time.process_time() - start,
-        "mse": (error**2).mean(),
-        "replicate_mse": (departures**2).mean(),
         "recipes": list(boot.model_.record["recipes"].values()),
+        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "error": (truth - values[0]).tolist(),
+        "departures": (values[1:] - values[0]).tolist(),
     }
-    for method in METHODS:
+
+
+def scored(run: Record) -> Record:
+    error, departures = np.array(run.pop("error")), np.array(run.pop("departures"))
+    run |= {"mse": (error**2).mean(), "replicate_mse": (departures**2).mean()}
+    for method in (*METHODS, "band"):
         below, above = margins(departures, LEVEL, method)
-        found |= {
-            method: ((-below <= error) & (error <= above)).mean(),
-            f"{method} length": (below + above).mean(),
-        }
-    if not paper:
-        low, high = boot.confidence_interval(query, LEVEL, "band").T
-        found["band"] = float(((low <= truth) & (truth <= high)).all())
-    return found | {"peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+        factor = order_statistic(band_peaks(departures), LEVEL) if method == "band" else 1
+        inside = (-factor * below <= error) & (error <= factor * above)
+        run[method] = float(inside.all()) if method == "band" else inside.mean()
+        run[f"{method} length"] = factor * (below + above).mean()
+    return run
 
 
 def _mean(records: list[Record], key: str) -> float:
@@ -139,9 +141,9 @@ def main() -> None:
         if not file.exists():
             file.touch()  # claims the run; an empty file left by a stopped command must be deleted
             file.write_text(json.dumps(measure(*run, given.threads)))
-            print(file.read_text(), flush=True)
+            print(scored(json.loads(file.read_text())), flush=True)
     if all(file.stat().st_size for file in files):
-        records = [json.loads(file.read_text()) for file in files]
+        records = [scored(json.loads(file.read_text())) for file in files]
         if given.study == "coverage":
             text = by_method(records, "rows") + by_method(records, "problem")
         elif given.study == "tables":

@@ -7,10 +7,19 @@ if TYPE_CHECKING:
     from follmer.bootstrap import DeepBootstrap
     from follmer.errors import FollmerError, FollmerWarning
     from follmer.estimator import FollmerRegressor
+    from follmer.images.estimator import ImageFlow
     from follmer.predictor import Predictor, load
 
 __version__ = "0.1.0"
-__all__ = ["DeepBootstrap", "FollmerError", "FollmerRegressor", "FollmerWarning", "Predictor", "load"]
+__all__ = [
+    "DeepBootstrap",
+    "FollmerError",
+    "FollmerRegressor",
+    "FollmerWarning",
+    "ImageFlow",
+    "Predictor",
+    "load",
+]
 
 # Imported on first use, so that sampling a saved model never pays for scikit-learn.
 _HOMES = {
@@ -18,6 +27,7 @@ _HOMES = {
     "FollmerError": "errors",
     "FollmerRegressor": "estimator",
     "FollmerWarning": "errors",
+    "ImageFlow": "images.estimator",
     "Predictor": "predictor",
     "load": "predictor",
 }

@@ -1,15 +1,16 @@
 """A fitted model's methods. Loading one and using it on the CPU imports neither torch nor scikit-learn."""
 
 import os
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from follmer.engine import sampling
-from follmer.engine.backends import Options
+from follmer.engine.backends import Options, Running, chosen_options
+from follmer.engine.container import holds_images
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model, save_model
-from follmer.engine.sampling import DEFAULTS, resolve_seed
+from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.errors import FollmerError
 from follmer.statistics import evaluation, intervals, probabilities, summaries
 from follmer.statistics.outcomes import outcomes, thresholds
@@ -17,19 +18,18 @@ from follmer.statistics.outcomes import outcomes, thresholds
 Path = str | os.PathLike[str]
 
 
-class Running(TypedDict, total=False):
-    """Keywords that every method takes. `None`, like leaving one out, takes the model's own."""
+def load(path: Path, field: Any = None) -> Any:
+    """Read a saved model: a `Predictor`, `Replicates` for a bootstrap, or an `ImagePredictor`.
 
-    solver: str | None
-    steps: int | None
-    closing_step: bool
-    backend: str | None
-    precision: str | None
-    threads: int | None
+    A file holds no code, so an image model of your own torch module needs one like it as `field`.
+    """
+    if holds_images(path):
+        from follmer.images.model import load_image_model
+        from follmer.images.predictor import ImagePredictor
 
-
-def load(path: Path) -> Any:
-    """Read a saved model: a `Predictor`, or `Replicates` for a bootstrap."""
+        return ImagePredictor(load_image_model(path, field))
+    if field is not None:
+        raise FollmerError(f"{path} is a model of a table, so it takes no field")
     model = load_model(path)
     if model.kind == "bootstrap":
         from follmer.replicates import Replicates
@@ -187,13 +187,6 @@ class Predictor:
         return model, model.encoder.encode(X), chosen_options(self._default_options(), running)
 
 
-def chosen_options(defaults: Options, running: Running) -> Options:
-    if unknown := running.keys() - Running.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
-    return Options(**vars(defaults) | chosen) if chosen else defaults
-
-
 def _shaped(model: Model, values: np.ndarray) -> np.ndarray:
     """Drop the engine's first and last axes, of replicates and targets, where the caller has none."""
     values = values if model.kind == "bootstrap" else values[0]
@@ -201,12 +194,8 @@ def _shaped(model: Model, values: np.ndarray) -> np.ndarray:
 
 
 def _noise(model: Model, name: str, given: Any, axes: int) -> np.ndarray | None:
-    if given is None:
+    if (noise := as_noise(name, given)) is None:
         return None
-    try:
-        noise = np.asarray(given, np.float32)
-    except (TypeError, ValueError):
-        raise FollmerError(f"{name} must be an array of numbers") from None
     if model.targets == 1 and noise.ndim == axes - 1:
         noise = noise[..., None]
     if noise.ndim != axes:

@@ -10,7 +10,7 @@ LAYERS = [
     {"tables"},
     {"engine"},
     {"statistics", "train", "export"},
-    {"reports"},
+    {"reports", "images"},
     {"predictor", "replicates"},
     {"estimator", "bootstrap"},
     {"cli", "__init__", "__main__"},

@@ -77,4 +77,4 @@ def bootstrap(
             model, rows, asking, Options(backend=settings.backend, threads=settings.threads), output, quiet
         )
     if checkpoint:
-        discard(checkpoint, model)
+        discard(checkpoint, model.record["bootstrap"]["checkpoint"])

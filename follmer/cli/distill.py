@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from follmer.cli import terminal
+from follmer.cli.image_options import Arrays, changed, refuse
 from follmer.cli.options import (
     Backend,
     Encoding,
@@ -17,6 +18,7 @@ from follmer.cli.options import (
     check_file_output,
     comma_separated,
 )
+from follmer.engine.container import holds_images
 from follmer.engine.modelfile import load_model, save_model
 from follmer.engine.sampling import resolve_seed
 from follmer.progress import progress_bar
@@ -27,6 +29,7 @@ from follmer.train import distill as distillation
 def distill(
     path: ModelPath,
     output: FileOutput,
+    arrays: Arrays,
     conditions: Annotated[
         str | None,
         Argument(metavar="[CONDITIONS]", help="Real rows to learn and be judged on. Default: made-up ones."),
@@ -38,6 +41,9 @@ def distill(
         str | None,
         Option(metavar="WIDTHS", help="The generator's layers. Default: the smallest that will do."),
     ] = None,
+    max_steps: Annotated[
+        int | None, Option(metavar="N", help="Training steps. Default: 4,000.", rich_help_panel="Images")
+    ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
     encoding: Encoding = "utf-8",
@@ -46,9 +52,15 @@ def distill(
 ) -> None:
     """Train a generator that takes one network evaluation a draw. It is a model like any other."""
     check_file_output(output, path, *([] if conditions is None else [conditions]))
-    Running(backend=backend, threads=threads).options()
+    options, seed = Running(backend=backend, threads=threads).options(), resolve_seed(seed)
+    if holds_images(path):
+        from follmer.cli import images
+
+        refuse({"hidden": hidden, "tolerance": tolerance != distillation.TOLERANCE or None}, "tables")
+        return images.distill(path, conditions, output, arrays, max_steps, seed, options, encoding, quiet)
+    refuse(changed(arrays) | {"max_steps": max_steps}, "images")
     widths = None if hidden is None else tuple(comma_separated("--hidden", [hidden], int))
-    seed, model = resolve_seed(seed), load_model(path)
+    model = load_model(path)
     features = None if conditions is None else model.encoder.encode(read_table(conditions, encoding))
     with progress_bar(terminal.shows_progress(quiet)) as progress:
         generator = distillation.distill(

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from follmer.cli import terminal
+from follmer.cli.image_options import refuse
 from follmer.cli.options import (
     ClosingStep,
     FileOutput,
@@ -14,8 +15,10 @@ from follmer.cli.options import (
     Steps,
     check_file_output,
 )
+from follmer.engine.container import holds_images
 from follmer.engine.modelfile import load_model
 from follmer.export.write import export_onnx
+from follmer.predictor import load
 
 
 def export(
@@ -44,8 +47,13 @@ def export(
 ) -> None:
     """Write a model as one ONNX file, after checking the file against the engine."""
     check_file_output(output, path)
-    export_onnx(
-        load_model(path), output, graph,
-        solver=solver, steps=steps, closing_step=closing_step, form=form, rows=rows, draws=draws,
-    )  # fmt: skip
+    shaping = {"form": None if form == "auto" else form, "rows": rows, "draws": draws}
+    if holds_images(path):
+        refuse(shaping, "tables")
+        load(path).export_onnx(output, graph, solver=solver, steps=steps, closing_step=closing_step)
+    else:
+        export_onnx(
+            load_model(path), output, graph,
+            solver=solver, steps=steps, closing_step=closing_step, form=form, rows=rows, draws=draws,
+        )  # fmt: skip
     terminal.say(f"Wrote the {graph} graph to {output}. Its output matches the engine's.", quiet)

@@ -3,6 +3,7 @@
 import time
 
 from follmer.cli import terminal
+from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
 from follmer.cli.info import describe_solver, describe_targets
 from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, TrainPath, check_file_output
 from follmer.cli.training import Training
@@ -16,12 +17,19 @@ def fit(
     train: TrainPath,
     output: FileOutput,
     training: Training,
+    arrays: Arrays,
+    image_training: ImageTraining,
     encoding: Encoding = "utf-8",
     seed: Seed = None,
     quiet: Quiet = False,
 ) -> None:
-    """Learn the distribution of the targets given every other column, and save the model."""
+    """Learn the targets given every other column, or the images in a .npz file, and save the model."""
     check_file_output(output, train)
+    if train.lower().endswith(".npz"):
+        from follmer.cli import images
+
+        return images.fit(train, output, training, arrays, image_training, seed, quiet)
+    refuse(changed(arrays) | changed(image_training), "images, in a .npz file")
     settings, seed = training.settings(), resolve_seed(seed)
     data = training.read(train, encoding, quiet)
     start = time.perf_counter()

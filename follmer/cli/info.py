@@ -5,14 +5,17 @@ from typing import Any
 
 from follmer.cli import terminal
 from follmer.cli.options import AsJson, ModelPath
+from follmer.engine.container import holds_images, unpacked
 from follmer.engine.model import Model, Solver
 from follmer.engine.modelfile import load_model
 from follmer.kernels.contract import Network
-from follmer.tables.notices import counted
+from follmer.tables.notices import counted, listed
 
 
 def info(path: ModelPath, as_json: AsJson = False) -> None:
     """Describe a model: its columns, targets, networks and solver."""
+    if holds_images(path):
+        return _image_info(path, as_json)
     model = load_model(path)
     if as_json:
         terminal.print_json(_facts(model))
@@ -28,16 +31,59 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
         ("solver", describe_solver(model.solver)),
         ("calibration", "none" if scores is None else counted(len(scores), "held-out row")),
     ]
-    # The record is free-form. Its curves and other lists are left to --json.
-    recorded = [
-        (name.replace("_", " "), f"{value:.4g}" if isinstance(value, float) else value)
-        for name, value in model.record.items()
-        if isinstance(value, str | int | float)
-    ]
     targets = [(name, f"target: {description}") for name, description in describe_targets(model)]
-    terminal.print_table(overview + recorded)
+    terminal.print_table(overview + _recorded(model.record))
     print()
     terminal.print_table([("column", "read as"), *model.encoder.describe(), *targets])
+
+
+def _image_info(path: str, as_json: bool) -> None:
+    from follmer.images.arrays import spelt
+    from follmer.images.model import read_parts
+
+    with unpacked(path) as (description, arrays):
+        (shared, conditioning), width = read_parts(description, arrays), description["width"]
+    facts = {
+        "kind": shared["kind"],
+        "shape": conditioning.shape,
+        "condition": conditioning.kind,
+        "labels": list(conditioning.labels),
+        "field": {"width": width, "objective": shared["objective"], "time_range": shared["time_range"]},
+        "solver": _solver_facts(shared["solver"]),
+        "record": shared["record"],
+    }
+    if as_json:
+        return terminal.print_json(facts)
+    overview = [
+        ("kind", shared["kind"]),
+        ("images", spelt(conditioning.shape)),
+        ("condition", f"{conditioning.kind} {listed(facts['labels'])}"),
+        (
+            "field",
+            f"{f'U-Net of width {width}' if width else 'a torch module'}, {shared['objective']} objective",
+        ),
+        ("solver", describe_solver(shared["solver"])),
+    ]
+    terminal.print_table(overview + _recorded(shared["record"]))
+
+
+def _recorded(record: dict[str, Any]) -> list[tuple[str, Any]]:
+    # The record is free-form. Its curves and other lists are left to --json.
+    return [
+        (name.replace("_", " "), f"{value:.4g}" if isinstance(value, float) else value)
+        for name, value in record.items()
+        if isinstance(value, str | int | float)
+    ]
+
+
+def _solver_facts(solver: Solver) -> dict[str, Any]:
+    return {
+        "name": solver.name,
+        "steps": solver.steps,
+        "evaluations": len(solver.table),
+        "reduced_precision": solver.reduced_precision,
+        "error": solver.error,
+    }
 
 
 def describe_solver(solver: Solver) -> str:
@@ -77,7 +123,7 @@ def _targets(model: Model) -> list[dict[str, Any]]:
 
 
 def _facts(model: Model) -> dict[str, Any]:
-    stack, solver = model.location_scale, model.solver
+    stack = model.location_scale
     return {
         "kind": model.kind,
         "replicates": model.replicates,
@@ -85,13 +131,7 @@ def _facts(model: Model) -> dict[str, Any]:
         "targets": _targets(model),
         "field": {"hidden": model.field.hidden, "objective": model.objective, "time_range": model.time_range},
         "location_scale": None if stack is None else {"hidden": stack.network.hidden, "folds": stack.folds},
-        "solver": {
-            "name": solver.name,
-            "steps": solver.steps,
-            "evaluations": len(solver.table),
-            "reduced_precision": solver.reduced_precision,
-            "error": solver.error,
-        },
+        "solver": _solver_facts(model.solver),
         "calibration_rows": 0 if model.conformal_scores is None else len(model.conformal_scores),
         "record": model.record,
     }

@@ -8,17 +8,20 @@ import numpy as np
 from typer import Option
 
 from follmer.cli import terminal
+from follmer.cli.image_options import Arrays, changed, refuse
 from follmer.cli.long_rows import draw_in_parts
 from follmer.cli.options import ConditionsPath, Encoding, Keep, ModelPath, Quiet, Running, Seed, TableOutput
 from follmer.cli.streaming import read_conditions, writing_behind
 from follmer.engine import sampling
 from follmer.engine.backends import prepared
+from follmer.engine.container import holds_images
 from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.modelfile import load_model
 from follmer.tables.notices import counted
 from follmer.tables.writer import check_table_output, open_output
 
 PIECE_VALUES = 1 << 20  # 8 MB
+_TABLE_DRAWS, _IMAGE_DRAWS = 1000, 8
 
 
 def sample(
@@ -26,9 +29,11 @@ def sample(
     conditions: ConditionsPath,
     output: TableOutput,
     running: Running,
+    arrays: Arrays,
     draws: Annotated[
-        int, Option("--draws", "-n", metavar="N", help="Draws for each row, and for each replicate.")
-    ] = 1000,
+        int | None,
+        Option("--draws", "-n", metavar="N", help="For each row and replicate. Default: 1,000, or 8 images."),
+    ] = None,
     long: Annotated[bool, Option("--long", help="Write a row for each draw, not a column.")] = False,
     keep: Keep = None,
     encoding: Encoding = "utf-8",
@@ -37,9 +42,17 @@ def sample(
 ) -> None:
     """Draw responses for each row of a table, streaming them to a file."""
     start = time.perf_counter()
+    options, seed, of_images = running.options(), sampling.resolve_seed(seed), holds_images(path)
+    usual = _IMAGE_DRAWS if of_images else _TABLE_DRAWS
+    draws = whole_number("the number of draws", usual if draws is None else draws, 1, MAX_DRAWS)
+    if of_images:
+        from follmer.cli import images
+
+        refuse({"long": long or None, "keep": keep}, "tables")
+        return images.sample(path, conditions, output, arrays, draws, seed, options, encoding, quiet)
+    refuse(changed(arrays), "images")
     check_table_output(output, [path, conditions])
-    whole_number("the number of draws", draws, 1, MAX_DRAWS)
-    options, seed, model = running.options(), sampling.resolve_seed(seed), load_model(path)
+    model = load_model(path)
     flow, sampler = prepared(model, options)
     names, shape = model.response.names, (model.replicates * draws, model.targets)
     rows_per_piece, rows = PIECE_VALUES // (shape[0] * shape[1]), 0

@@ -27,7 +27,9 @@ def _setting(text: str, metavar: str | None = None) -> Any:
 
 @dataclass(frozen=True)
 class Training:
-    target: Annotated[list[str], _column("The response. Repeat it to draw several jointly.")]
+    target: Annotated[
+        list[str], _column("The response, or the array of images. Repeat it to draw several columns jointly.")
+    ]
     drop: Annotated[list[str] | None, _column("Leave a column out. Repeatable.")] = None
     categorical: Annotated[
         list[str] | None, _column("Read a column as categories, though it looks like numbers. Repeatable.")

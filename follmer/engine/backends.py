@@ -3,12 +3,13 @@
 import os
 import warnings
 from dataclasses import dataclass
+from typing import Any, TypedDict
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from follmer.engine.limits import MAX_THREADS, whole_number
-from follmer.engine.model import Model
+from follmer.engine.model import AnyModel, Model
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.contract import BackendUnavailable, Flow, Sampler, Transform
@@ -42,11 +43,29 @@ class Options:
             whole_number("threads", self.threads, 1, MAX_THREADS)
 
 
-def table_for(model: Model, options: Options) -> np.ndarray:
+class Running(TypedDict, total=False):
+    """Keywords that every method takes. `None`, like leaving one out, takes the model's own."""
+
+    solver: str | None
+    steps: int | None
+    closing_step: bool
+    backend: str | None
+    precision: str | None
+    threads: int | None
+
+
+def chosen_options(defaults: Options, running: Running) -> Options:
+    if unknown := running.keys() - Running.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
+    return Options(**vars(defaults) | chosen) if chosen else defaults
+
+
+def table_for(model: AnyModel, options: Options) -> np.ndarray:
     default = model.solver
     if options.solver is None and options.steps is None and options.closing_step:
         return default.table
-    if model.kind == "generator":
+    if default.name == "generator":
         raise FollmerError("a distilled generator takes one step, so it has no solver or steps to choose")
     name, steps = options.solver or default.name, options.steps
     if steps is None:
@@ -64,6 +83,10 @@ def has_gpu_driver() -> bool:
     return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
+def wants_gpu(backend: str) -> bool:
+    return backend == "triton" or (backend == "auto" and has_gpu_driver())
+
+
 def torch_device() -> str:
     import torch
 
@@ -75,7 +98,7 @@ def make_sampler(flow: Flow, options: Options, reduced: bool) -> Sampler:
         from follmer.kernels.reference import ReferenceSampler
 
         return ReferenceSampler(flow, torch_device())
-    if options.backend == "triton" or (options.backend == "auto" and has_gpu_driver()):
+    if wants_gpu(options.backend):
         from follmer.kernels.gpu.sampler import gpu_sampler
 
         try:

@@ -41,18 +41,26 @@ class Outline:
     cluster_spreads: np.ndarray  # (clusters, width), the standard deviations
 
 
-@dataclass(frozen=True, eq=False)
-class Model:
-    kind: str  # in a "bootstrap", replicate 0 is the fit to the real data; the others have one replicate
-    encoder: Encoder
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AnyModel:
+    """What models of tables and of images share."""
+
+    kind: str
     response: Response
-    location_scale: LocationScale | None  # None for the papers' plain field
-    field: Network  # one member a replicate
     objective: str
     time_range: tuple[float, float]  # the t that the field was trained on
     solver: Solver
     # JSON values that describe the fit. They are shown to the user, and no result depends on them.
     record: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(AnyModel):
+    """In a "bootstrap", replicate 0 is the fit to the real data. The other kinds have one replicate."""
+
+    encoder: Encoder
+    location_scale: LocationScale | None  # None for the papers' plain field
+    field: Network  # one member a replicate
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
     outline: Outline | None = None
 

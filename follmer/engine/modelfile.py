@@ -1,34 +1,32 @@
-"""The model file: safetensors, with a JSON description under the metadata key `follmer`.
+"""A table model's file. Kernels index by raw pointers, so every shape is checked here before one runs."""
 
-A file is untrusted. Kernels index by raw pointers, so every shape is checked here before one runs.
-"""
-
-import json
 import os
 from dataclasses import fields
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save as serialise
 
-from follmer import __version__
 from follmer.atomic import atomic_write
+from follmer.engine.container import (
+    IMAGE_KINDS,
+    Arrays,
+    Description,
+    checked,
+    packed,
+    prefixed,
+    require,
+    under,
+    unpacked,
+)
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.location import LocationScale
-from follmer.engine.model import KINDS, Model, Outline, Solver
+from follmer.engine.model import KINDS, AnyModel, Model, Outline, Solver
 from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
-from follmer.errors import FollmerError
 from follmer.kernels.contract import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
 from follmer.kernels.lesson import Ramps
 from follmer.tables.encoder import Encoder
-
-FORMAT_VERSION = 1
-
-Arrays = dict[str, np.ndarray]
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
@@ -37,28 +35,10 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def model_bytes(model: Model) -> bytes:
-    response, solver, stack = model.response, model.solver, model.location_scale
+    stack, (description, arrays) = model.location_scale, shared_parts(model)
     encoder, encoder_arrays = model.encoder.to_state()
-    description = {
-        "format": FORMAT_VERSION,
-        "written_by": __version__,
-        "kind": model.kind,
-        "encoder": encoder,
-        "targets": response.names,
-        "flat": response.flat,
-        "folds": 0 if stack is None else stack.folds,
-        "objective": model.objective,
-        "time_range": model.time_range,
-        "solver": {part.name: getattr(solver, part.name) for part in fields(solver) if part.name != "table"},
-        "record": model.record,
-    }
-    arrays = {f"encoder.{name}": array for name, array in encoder_arrays.items()}
-    arrays |= {
-        "response.offset": response.offset,
-        "response.unit": response.unit,
-        "solver.table": solver.table,
-    }
-    arrays |= _named("transform", response.transform) | _layers("field", model.field)
+    description |= {"encoder": encoder, "folds": 0 if stack is None else stack.folds}
+    arrays |= prefixed("encoder", encoder_arrays) | _layers("field", model.field)
     if stack is not None:
         arrays |= _named("ramps", stack.ramps) | _layers("location", stack.network)
         arrays["location.reach"] = stack.reach
@@ -67,55 +47,52 @@ def model_bytes(model: Model) -> bytes:
         arrays["conformal.scores"] = model.conformal_scores
     if model.outline is not None:
         arrays |= _named("outline", model.outline)
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps(description)
-    # One metadata key, since safetensors orders several at random and equal models should be equal files.
-    return serialise(arrays | {"sha256": checksum(text, arrays)}, {"follmer": text})
-
-
-def checksum(text: str, arrays: Arrays) -> np.ndarray:
-    """Catches damage that leaves a file well formed, which would otherwise give wrong draws silently."""
-    digest = sha256(text.encode())
-    for name in sorted(arrays):
-        digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
-        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
-    return np.frombuffer(digest.digest(), np.uint8)
+    return packed(description, arrays)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    if not os.path.isfile(path):
-        raise FollmerError(f"there is no model file at {path}")
-    try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _require("follmer" in metadata, "it was not written by follmer")
-            description = json.loads(metadata["follmer"])
-            version = whole_number("its format", description["format"], 1, 2**31)
-            _require(
-                version <= FORMAT_VERSION,
-                f"it has the newer format {version}, and this follmer reads up to {FORMAT_VERSION}; "
-                "upgrade follmer",
-            )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        stored = arrays.pop("sha256")
-        _require(
-            np.array_equal(stored, checksum(metadata["follmer"], arrays)), "it is damaged (wrong checksum)"
-        )
+    with unpacked(path) as (description, arrays):
+        require(description["kind"] not in IMAGE_KINDS, "it draws images, and this works only with tables")
         return _build(description, arrays)
-    except FollmerError as error:
-        raise FollmerError(f"cannot load the model {path}: {error}") from None
-    except (
-        SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        raise FollmerError(
-            f"cannot load the model {path}: it is truncated, damaged or not a model file ({error!r})"
-        ) from None
+
+
+def shared_parts(model: AnyModel) -> tuple[Description, Arrays]:
+    """What models of tables and of images store alike."""
+    response, solver = model.response, model.solver
+    description = {
+        "kind": model.kind,
+        "targets": response.names,
+        "flat": response.flat,
+        "objective": model.objective,
+        "time_range": model.time_range,
+        "solver": {part.name: getattr(solver, part.name) for part in fields(solver) if part.name != "table"},
+        "record": model.record,
+    }
+    arrays = {
+        "response.offset": response.offset,
+        "response.unit": response.unit,
+        "solver.table": solver.table,
+    }
+    return description, arrays | _named("transform", response.transform)
+
+
+def read_shared_parts(description: Description, arrays: Arrays) -> dict[str, Any]:
+    """The inverse of `shared_parts`: the fields of `AnyModel`, by name."""
+    kind, objective, record = description["kind"], description["objective"], description["record"]
+    require(kind in (*KINDS, *IMAGE_KINDS) and objective in OBJECTIVES, "its kind or objective is unknown")
+    require(isinstance(record, dict), "its record is not an object")
+    earliest, latest = map(float, description["time_range"])
+    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
+    solver = _solver(description["solver"], arrays)
+    require(kind.endswith("generator") == (solver.name == "generator"), "its solver does not suit its kind")
+    return {
+        "kind": kind,
+        "response": _response(description, arrays),
+        "objective": objective,
+        "time_range": (earliest, latest),
+        "solver": solver,
+        "record": record,
+    }
 
 
 def _named(prefix: str, record: Transform | Ramps | Outline) -> Arrays:
@@ -127,76 +104,57 @@ def _layers(prefix: str, network: Network) -> Arrays:
     return {f"{prefix}.{kind}.{layer}": a for kind, layers in parts.items() for layer, a in enumerate(layers)}
 
 
-def _require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise FollmerError(problem)
-
-
-def _array(arrays: Arrays, name: str, dtype: type, *shape: int | None, finite: bool = True) -> np.ndarray:
-    """`None` in `shape` allows any length."""
-    array = arrays[name]
-    fits = array.ndim == len(shape) and all(
-        want in (None, got) for want, got in zip(shape, array.shape, strict=True)
-    )
-    _require(fits and array.dtype == dtype, f"{name} has the wrong shape or type")
-    _require(
-        (np.isfinite(array) if finite else ~np.isnan(array)).all(),
-        f"{name} holds values that are not numbers",
-    )
-    return array
-
-
 def _network(arrays: Arrays, prefix: str, members: int | None, inputs: int, outputs: int) -> Network:
     weights, biases = [], []
     for layer in range(sum(f"{prefix}.weight.{layer}" in arrays for layer in range(MAX_LAYERS + 2))):
-        weights.append(_array(arrays, f"{prefix}.weight.{layer}", np.float32, members, inputs, None))
+        weights.append(checked(arrays, f"{prefix}.weight.{layer}", np.float32, members, inputs, None))
         members, _, inputs = weights[-1].shape
-        biases.append(_array(arrays, f"{prefix}.bias.{layer}", np.float32, members, inputs))
+        biases.append(checked(arrays, f"{prefix}.bias.{layer}", np.float32, members, inputs))
     network = Network(tuple(weights), tuple(biases))
     layer_widths(f"the {prefix} network", network.hidden)
-    _require(network.outputs == outputs and network.members > 0, f"the {prefix} network has the wrong shape")
+    require(network.outputs == outputs and network.members > 0, f"the {prefix} network has the wrong shape")
     return network
 
 
-def _response(description: dict[str, Any], arrays: Arrays) -> Response:
+def _response(description: Description, arrays: Arrays) -> Response:
     names = tuple(description["targets"])
     targets = whole_number("the number of targets", len(names), 1, MAX_TARGETS)
     # Only strings can be encoded, and not one with a lone surrogate, which no output could hold.
     distinct = len({name.encode() for name in names}) == targets
-    _require(
+    require(
         distinct and isinstance(description["targets"], list), "its targets are not a list of distinct names"
     )
-    atoms = _array(arrays, "transform.atoms", np.float64, targets, None)
+    atoms = checked(arrays, "transform.atoms", np.float64, targets, None)
     transform = Transform(
-        tail=float(_array(arrays, "transform.tail", np.float64, finite=False)),
+        tail=float(checked(arrays, "transform.tail", np.float64, finite=False)),
         atoms=atoms,
-        gaps=_array(arrays, "transform.gaps", np.float64, *atoms.shape),
-        whole=_array(arrays, "transform.whole", np.float64, targets),
-        lower=_array(arrays, "transform.lower", np.float64, targets, finite=False),
-        upper=_array(arrays, "transform.upper", np.float64, targets, finite=False),
+        gaps=checked(arrays, "transform.gaps", np.float64, *atoms.shape),
+        whole=checked(arrays, "transform.whole", np.float64, targets),
+        lower=checked(arrays, "transform.lower", np.float64, targets, finite=False),
+        upper=checked(arrays, "transform.upper", np.float64, targets, finite=False),
     )
-    offset, unit = (_array(arrays, f"response.{name}", np.float64, targets) for name in ("offset", "unit"))
+    offset, unit = (checked(arrays, f"response.{name}", np.float64, targets) for name in ("offset", "unit"))
     monotone = transform.tail > 0 and (transform.gaps >= 0).all() and (unit >= 0).all()
-    _require(monotone and (transform.lower <= transform.upper).all(), "its output transform is not monotone")
+    require(monotone and (transform.lower <= transform.upper).all(), "its output transform is not monotone")
     finite = (transform.lower < np.inf).all() and (transform.upper > -np.inf).all()
-    _require(finite and np.isin(transform.whole, (0, 1)).all(), "its output transform is out of range")
+    require(finite and np.isin(transform.whole, (0, 1)).all(), "its output transform is out of range")
     return Response(names, bool(description["flat"]) and targets == 1, offset, unit, transform)
 
 
 def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -> LocationScale:
-    columns = _array(arrays, "ramps.columns", np.int64, None)
+    columns = checked(arrays, "ramps.columns", np.int64, None)
     low, high, centre = (
-        _array(arrays, f"ramps.{name}", np.float32, len(columns)) for name in ("low", "high", "centre")
+        checked(arrays, f"ramps.{name}", np.float32, len(columns)) for name in ("low", "high", "centre")
     )
-    _require(((columns >= 0) & (columns < features) & (low < high)).all(), "its ramps are out of range")
+    require(((columns >= 0) & (columns < features) & (low < high)).all(), "its ramps are out of range")
     network = _network(arrays, "location", field.members * folds, features + len(columns), 2 * field.outputs)
     middle, spread = (
-        _array(arrays, f"summary.{name}", np.float32, field.members, network.outputs)
+        checked(arrays, f"summary.{name}", np.float32, field.members, network.outputs)
         for name in ("centre", "spread")
     )
-    _require((spread > 0).all(), "summary.spread is not positive")
-    reach = _array(arrays, "location.reach", np.float64, field.outputs)
-    _require(((reach >= 0) & (reach <= TAIL_REACH)).all(), "location.reach is out of range")
+    require((spread > 0).all(), "summary.spread is not positive")
+    reach = checked(arrays, "location.reach", np.float64, field.outputs)
+    require(((reach >= 0) & (reach <= TAIL_REACH)).all(), "location.reach is out of range")
     return LocationScale(network, folds, Ramps(columns, low, high, centre), reach, middle, spread)
 
 
@@ -213,48 +171,37 @@ def _outline(arrays: Arrays, features: int) -> Outline:
         "cluster_loadings": (clusters, factors, features),
         "cluster_spreads": (clusters, features),
     }
-    parts = {name: _array(arrays, f"outline.{name}", np.float32, *shape) for name, shape in shapes.items()}
+    parts = {name: checked(arrays, f"outline.{name}", np.float32, *shape) for name, shape in shapes.items()}
     bounded = all((np.abs(part) <= 16).all() for part in parts.values())  # features lie within ±8
     rising, shared = (np.diff(parts["quantiles"], axis=0) >= 0).all(), (parts["cluster_shares"] > 0).all()
-    _require(bounded and rising and shared, "its outline is out of range")
+    require(bounded and rising and shared, "its outline is out of range")
     return Outline(**parts)
 
 
-def _solver(description: dict[str, Any], arrays: Arrays) -> Solver:
-    table = _array(arrays, "solver.table", np.float64, None, len(TABLE_COLUMNS))
+def _solver(description: Description, arrays: Arrays) -> Solver:
+    table = checked(arrays, "solver.table", np.float64, None, len(TABLE_COLUMNS))
     whole_number("the solver table's length", len(table), 1, 2 * MAX_STEPS)
-    _require(description["name"] in (*SOLVERS, "generator"), "its solver is unknown")
+    require(description["name"] in (*SOLVERS, "generator"), "its solver is unknown")
     steps = whole_number("steps", description["steps"], 1, MAX_STEPS)
     return Solver(
         description["name"], steps, table, bool(description["reduced_precision"]), float(description["error"])
     )
 
 
-def _build(description: dict[str, Any], arrays: Arrays) -> Model:
-    kind, objective, record = description["kind"], description["objective"], description["record"]
-    _require(kind in KINDS and objective in OBJECTIVES, "its kind or objective is unknown")
-    _require(isinstance(record, dict), "its record is not an object")
-    earliest, latest = map(float, description["time_range"])
-    _require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
-    prefix = "encoder."
-    encoder = Encoder.from_state(
-        description["encoder"],
-        {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)},
-    )
-    response = _response(description, arrays)
-    folds, targets = whole_number("folds", description["folds"], 0, 1024), len(response.names)
+def _build(description: Description, arrays: Arrays) -> Model:
+    shared = read_shared_parts(description, arrays)
+    encoder = Encoder.from_state(description["encoder"], under("encoder", arrays))
+    folds, targets = whole_number("folds", description["folds"], 0, 1024), len(shared["response"].names)
     inputs = targets + TIME_INPUTS + encoder.width + (2 * targets if folds else 0)
-    field = _network(arrays, "field", None if kind == "bootstrap" else 1, inputs, targets)
+    field = _network(arrays, "field", None if shared["kind"] == "bootstrap" else 1, inputs, targets)
     stack = _location_scale(arrays, folds, encoder.width, field) if folds else None
-    solver = _solver(description["solver"], arrays)
-    _require((kind == "generator") == (solver.name == "generator"), "its solver does not suit its kind")
     scores = (
-        _array(arrays, "conformal.scores", np.float64, None, targets)
+        checked(arrays, "conformal.scores", np.float64, None, targets)
         if "conformal.scores" in arrays
         else None
     )
-    _require(scores is None or len(scores), "its calibration has no rows")
+    require(scores is None or len(scores), "its calibration has no rows")
     outline = _outline(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
-        kind, encoder, response, stack, field, objective, (earliest, latest), solver, record, scores, outline
+        encoder=encoder, location_scale=stack, field=field, conformal_scores=scores, outline=outline, **shared
     )

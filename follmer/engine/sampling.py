@@ -15,7 +15,7 @@ from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
 from follmer.engine.location import location_and_scale
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow
+from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise
 from follmer.kernels.noise import Stream, stream_keys
 
 CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
@@ -58,7 +58,6 @@ def sample(
     *,
     first_row: int = 0,
     first_draw: int = 0,
-    stream: Stream = Stream.SAMPLING,
     noise: np.ndarray | None = None,
     step_noise: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -70,17 +69,10 @@ def sample(
     shape = (len(features), draws, model.targets)
     require_memory(model.replicates * len(features) * draws * model.targets)
     flow, sampler = prepared(model, options)
-    if noise is not None:
-        _check_noise("noise", noise, shape)
-    if step_noise is not None:
-        if not flow.stochastic:
-            raise FollmerError(
-                "step_noise is only for the stochastic solvers: exponential and euler-maruyama"
-            )
-        _check_noise("step_noise", step_noise, (int(np.count_nonzero(flow.table[:, NOISE_COLUMN])), *shape))
+    check_noise(flow.table, shape, noise, step_noise)
 
     out = np.empty((model.replicates, *shape))
-    for rows, batch in _batches(model, features, draws, draws, seed, options, first_row, stream):
+    for rows, batch in _batches(model, features, draws, draws, seed, options, first_row):
         if first_draw or noise is not None or step_noise is not None:
             batch = _with_noise(flow, replace(batch, first_draw=first_draw), rows, noise, step_noise)
         if out[:, rows].flags.c_contiguous:
@@ -105,7 +97,7 @@ def moments(
     require_memory(model.replicates * len(features) * model.targets * 2)
     sampler = prepared(model, options)[1]
     out = np.empty((model.replicates, len(features), model.targets, 2))
-    for rows, batch in _batches(model, features, draws, 2, seed, options, first_row, Stream.SAMPLING):
+    for rows, batch in _batches(model, features, draws, 2, seed, options, first_row):
         sampler.moments(batch, part := np.empty(out[:, rows].shape))
         out[:, rows] = part
     return out
@@ -119,21 +111,36 @@ def _batches(
     seed: int,
     options: Options,
     first_row: int,
-    stream: Stream,
 ) -> Iterator[tuple[slice, Batch]]:
     first_row = whole_number("first_row", first_row, 0, 2**62)
-    keys, size = stream_keys(seed, stream, range(model.replicates)), rows_per_chunk(model, stored)
+    keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), rows_per_chunk(model, stored)
     for start in range(0, len(features), size):
         rows = slice(start, start + size)
         batch = condition(model, features[rows], options.threads)
         yield rows, replace(batch, draws=draws, keys=keys, first_row=first_row + start)
 
 
-def _check_noise(name: str, noise: np.ndarray, shape: tuple[int, ...]) -> None:
-    if noise.shape != shape:
-        raise FollmerError(f"{name} must have shape {shape}, not {noise.shape}")
-    if not np.isfinite(noise).all():
-        raise FollmerError(f"{name} holds values that are not finite")
+def as_noise(name: str, given: Any) -> np.ndarray | None:
+    try:
+        return None if given is None else np.asarray(given, np.float32)
+    except (TypeError, ValueError):
+        raise FollmerError(f"{name} must be an array of numbers") from None
+
+
+def check_noise(
+    table: np.ndarray, shape: tuple[int, ...], noise: np.ndarray | None, step_noise: np.ndarray | None
+) -> None:
+    """The caller's own noise, for a result of this shape."""
+    if step_noise is not None and not adds_noise(table):
+        raise FollmerError("step_noise is only for the stochastic solvers: exponential and euler-maruyama")
+    for name, given in (("noise", noise), ("step_noise", step_noise)):
+        if given is None:
+            continue
+        wanted = shape if name == "noise" else (int(np.count_nonzero(table[:, NOISE_COLUMN])), *shape)
+        if given.shape != wanted:
+            raise FollmerError(f"{name} must have shape {wanted}, not {given.shape}")
+        if not np.isfinite(given).all():
+            raise FollmerError(f"{name} holds values that are not finite")
 
 
 def _with_noise(

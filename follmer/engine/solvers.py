@@ -91,6 +91,11 @@ def generator_table() -> np.ndarray:
     return _as_table([{"t": 0, "a": 1, "b": 1}], (0.0, 1.0))
 
 
+def denoising_table(t: float) -> np.ndarray:
+    """A single evaluation that reads the noise as the state at `t`, and gives the denoised response."""
+    return _as_table([{"t": t, "a": t, "b": _sigma(t)}], (0.0, 1.0))
+
+
 def _as_table(rows: list[Row], time_range: tuple[float, float]) -> np.ndarray:
     table = np.array([[row.get(name, 0) for name in TABLE_COLUMNS] for row in rows], np.float64)
     table[:, 0] = table[:, 0].clip(*time_range)

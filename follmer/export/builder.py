@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, compose, helper, numpy_helper
 
 Operand = str | np.ndarray | np.generic | list[int]  # a value's name, or a constant; a list is int64
 
@@ -54,12 +54,31 @@ class Builder:
         self.nodes.append(helper.make_node("Identity", [value], [name], name))
         self.outputs.append(helper.make_tensor_value_info(name, _element(dtype), shape))
 
+    def include(self, graph: GraphProto, *operands: str) -> str:
+        """Copy in a graph with one output. What an exporter notes on its nodes, such as paths, stays out."""
+        graph = compose.add_prefix_graph(graph, f"{self.fresh('network')}_")
+        for value, operand in zip(graph.input, operands, strict=True):
+            self.nodes.append(helper.make_node("Identity", [operand], [value.name], value.name))
+        self.nodes.extend(map(_bare, graph.node))
+        for tensor in graph.initializer:
+            self.constants[tensor.name] = numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name)
+        return graph.output[0].name
+
     def body(self) -> "Builder":
         """A builder for a subgraph, which may read this one's values."""
         return Builder(self.fresh("inner"), numbers=self.numbers)
 
     def graph(self, name: str) -> GraphProto:
         return helper.make_graph(self.nodes, name, self.inputs, self.outputs, list(self.constants.values()))
+
+
+def _bare(node: NodeProto) -> NodeProto:
+    node.ClearField("metadata_props")
+    node.ClearField("doc_string")
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            _bare(inner)
+    return node
 
 
 def _element(dtype: type) -> int:

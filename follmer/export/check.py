@@ -25,7 +25,7 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options) -
     rng = np.random.default_rng(0)
     options = replace(options, backend="cpu", precision="float32")
     graph, (flow, sampler) = OnnxSampler(path, threads=1), prepared(model, options)
-    columns, encoded = _probe(model.encoder, rng)
+    columns, encoded = probe_columns(model.encoder, rng)
     noise = rng.standard_normal((1 + len(flow.table), _ROWS, _DRAWS, model.targets), np.float32)
     drawn = graph.sample_columns(
         {"encoded": encoded} if graph.metadata["fixed"] else columns,
@@ -43,13 +43,17 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options) -
     sampler.draw(replace(batch, location=batch.location + slack), high)
     misses = np.count_nonzero(~((low[0] <= drawn) & (drawn <= high[0])), axis=1)
     if misses.max() > _MISSES:
-        raise FollmerError(
-            f"the exported graph disagrees with the model on {misses.sum():,} of {drawn.size:,} test draws, "
-            "so no file was written; please report this, with the versions of onnx and onnxruntime"
-        )
+        raise disagreement(misses.sum(), drawn.size)
 
 
-def _probe(encoder: Encoder, rng: np.random.Generator) -> tuple[Arrays, np.ndarray]:
+def disagreement(misses: int, values: int) -> FollmerError:
+    return FollmerError(
+        f"the exported graph disagrees with the model on {misses:,} of {values:,} test values, "
+        "so no file was written; please report this, with the versions of onnx and onnxruntime"
+    )
+
+
+def probe_columns(encoder: Encoder, rng: np.random.Generator) -> tuple[Arrays, np.ndarray]:
     """Raw columns with missing, outlying and unseen values among them, and their encoding."""
     numbers = rng.standard_normal((_ROWS, len(encoder.numeric)))
     numbers[:4] *= 6

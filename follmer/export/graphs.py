@@ -8,7 +8,7 @@ computed once a row, before any step.
 import numpy as np
 from onnx import GraphProto
 
-from follmer.engine.model import Model
+from follmer.engine.model import AnyModel, Model
 from follmer.export.builder import Builder, Operand
 from follmer.export.rows import Rows, condition, encoded_columns, to_response
 from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Network
@@ -40,21 +40,31 @@ def step_graph(model: Model) -> GraphProto:
     g, field, shape = Builder(), model.field, ("rows", "draws", model.targets)
     rows = condition(g, model, encoded_columns(g, model.encoder))
     z = g.input("z", np.float32, *shape)
-    # t is float64 because σ loses its digits near t = 1.
-    t = g("Clip", g.input("t", np.float64), *map(np.float64, model.time_range))
-    sigma = g("Sqrt", g("Sub", np.ones(1), g("Mul", t, t)))
-    t, sigma = g.cast(g("Unsqueeze", t, [0]), np.float32), g.cast(sigma, np.float32)
+    t, sigma = time_input(g, model)
     sizes, state = g("Shape", z), _by_target(g, z)
     time = g("Expand", g("Unsqueeze", g.join([t, sigma], 0), [1]), g("Shape", state, start=1))
     hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
     u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
+    rate_outputs(g, model, u, z, t, sigma, shape)
+    g.output("samples", to_response(g, z, rows, model.response.transform), np.float64, *shape)
+    return g.graph("step")
+
+
+def time_input(g: Builder, model: AnyModel) -> tuple[str, str]:
+    """Declare the time, and give t and σ: each (1,), float32. It is float64 because σ loses digits near 1."""
+    t = g("Clip", g.input("t", np.float64), *map(np.float64, model.time_range))
+    sigma = g("Sqrt", g("Sub", np.ones(1), g("Mul", t, t)))
+    return g.cast(g("Unsqueeze", t, [0]), np.float32), g.cast(sigma, np.float32)
+
+
+def rate_outputs(
+    g: Builder, model: AnyModel, u: str, z: str, t: str, sigma: str, shape: tuple[int | str, ...]
+) -> None:
     g.output("u", u, np.float32, *shape)
-    if model.kind != "generator":  # a generator's output is a jump, not a rate
+    if model.solver.name != "generator":  # a generator's output is a jump, not a rate
         velocity = g("Div", u, sigma)
         g.output("velocity", velocity, np.float32, *shape)
         g.output("score", g("Sub", g("Mul", velocity, t), z), np.float32, *shape)
-    g.output("samples", to_response(g, z, rows, model.response.transform), np.float64, *shape)
-    return g.graph("step")
 
 
 def _by_target(g: Builder, values: str) -> str:

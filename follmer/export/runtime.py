@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from follmer.engine.container import IMAGE_KINDS
 from follmer.engine.limits import MAX_DRAWS, MAX_THREADS, require_memory, whole_number
 from follmer.errors import FollmerError
 from follmer.tables.encoder import Encoder
@@ -43,10 +44,12 @@ class OnnxSampler:
         if threads is not None:
             whole_number("threads", threads, 1, MAX_THREADS)
         # The CPU opens the file first, so that a bad file is not blamed on the GPU.
-        self.session = _open(path, "cpu", threads)
+        self.session = open_session(path, "cpu", threads)
         self.metadata = metadata = _metadata(self.session, path)
+        if metadata["kind"] in IMAGE_KINDS:
+            raise FollmerError(f"{path} draws images; run it with an onnxruntime session of your own")
         if device == "cuda":
-            self.session = _open(path, device, threads, capture=bool(metadata["fixed"]))
+            self.session = open_session(path, device, threads, capture=bool(metadata["fixed"]))
         self.targets, self.noisy_steps = len(metadata["targets"]), metadata["noisy_steps"]
         self.chunk = _CUDA_CHUNK if device == "cuda" else _CPU_CHUNK * (threads or os.cpu_count() or 1)
         tables = {name: np.array(table, np.float32) for name, table in metadata["category_tables"].items()}
@@ -161,7 +164,9 @@ class _Bound:
             return self.output.numpy()[tuple(map(slice, feed["noise"].shape))].copy()
 
 
-def _open(path: str | os.PathLike[str], device: str, threads: int | None, capture: bool = False) -> Any:
+def open_session(
+    path: str | os.PathLike[str], device: str, threads: int | None, capture: bool = False
+) -> Any:
     ort = import_onnxruntime()
     if not os.path.isfile(path):
         raise FollmerError(f"there is no ONNX file at {path}")

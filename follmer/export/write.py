@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from follmer import __version__
 from follmer.atomic import atomic_write
 from follmer.engine.backends import Options, table_for
 from follmer.engine.limits import whole_number
-from follmer.engine.model import Model
+from follmer.engine.model import AnyModel, Model
 from follmer.errors import FollmerError
 from follmer.export.check import check_export
 from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxruntime
@@ -47,16 +49,45 @@ def export_onnx(
     model, options = model.fitted(), Options(solver, steps, closing_step)
     table = table_for(model, options)
     _check_size(model, len(table))
-    try:
-        import onnx
-    except ImportError:
-        raise FollmerError("exporting needs onnx; run `pip install 'follmer[onnx]'`") from None
-    import_onnxruntime()
+    import_writer()
     from follmer.export.graphs import sampler_graph, step_graph
-    from follmer.export.rows import ML_DOMAIN
 
     loop = form == "loop" or (form == "auto" and len(table) > _MAX_WRITTEN_OUT)
     body = step_graph(model) if graph == "step" else sampler_graph(model, table, fixed, loop)
+    metadata, name = _metadata(model, fixed), solver or model.solver.name
+    write_graph(path, body, model, name, table, metadata, lambda file: check_export(file, model, options))
+
+
+def import_writer(*others: str) -> None:
+    for library in ("onnx", *others):
+        if not find_spec(library):
+            raise FollmerError(f"exporting needs {library}; run `pip install 'follmer[onnx]'`")
+    import_onnxruntime()
+
+
+def write_graph(
+    path: str | os.PathLike[str],
+    body: Any,
+    model: AnyModel,
+    solver: str,
+    table: np.ndarray,
+    particulars: dict[str, Any],
+    check: Callable[[str], None],
+) -> None:
+    """The file takes its name only once `check` has passed it. `particulars` go in its metadata."""
+    import onnx
+
+    from follmer.export.rows import ML_DOMAIN
+
+    metadata = particulars | {
+        "format": METADATA_FORMAT,
+        "graph": body.name,
+        "kind": model.kind,
+        "solver": solver,
+        "table_columns": TABLE_COLUMNS,
+        "table": table.tolist(),
+        "noisy_steps": int(np.count_nonzero(table[:, NOISE_COLUMN])),
+    }
     opsets = {"": OPSET} | {node.domain: ML_OPSET for node in body.node if node.domain == ML_DOMAIN}
     proto = onnx.helper.make_model(
         body,
@@ -65,19 +96,22 @@ def export_onnx(
         producer_name="follmer",
         producer_version=__version__,
     )
-    metadata = _metadata(model, graph, solver or model.solver.name, table, fixed)
     onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps(metadata)})
     onnx.checker.check_model(proto)
     with atomic_write(path) as file:
         file.write(proto.SerializeToString())
         file.flush()
-        check_export(file.name, model, options)
+        check(file.name)
+
+
+def check_choice(name: str, value: str) -> None:
+    if value not in (choices := GRAPHS if name == "graph" else FORMS):
+        raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
 
 
 def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> tuple[int, int] | None:
-    for name, value, choices in (("graph", graph, GRAPHS), ("form", form, FORMS)):
-        if value not in choices:
-            raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+    check_choice("graph", graph)
+    check_choice("form", form)
     if form != "unrolled":
         if rows is not None or draws is not None:
             raise FollmerError("rows and draws are only for the unrolled form; the others take any")
@@ -98,21 +132,12 @@ def _check_size(model: Model, evaluations: int) -> None:
         raise FollmerError("the graph would take over 1 GB; export fewer steps or a smaller model")
 
 
-def _metadata(
-    model: Model, graph: str, solver: str, table: np.ndarray, fixed: tuple[int, int] | None
-) -> dict[str, Any]:
+def _metadata(model: Model, fixed: tuple[int, int] | None) -> dict[str, Any]:
     encoder, tables = model.encoder.to_state()
     return {
-        "format": METADATA_FORMAT,
-        "graph": graph,
-        "kind": model.kind,
         "features": [column.name for column in model.encoder.numeric],
         "categories": [column.name for column in model.encoder.categorical],
         "targets": model.response.names,
-        "solver": solver,
-        "table_columns": TABLE_COLUMNS,
-        "table": table.tolist(),
-        "noisy_steps": int(np.count_nonzero(table[:, NOISE_COLUMN])),
         "fixed": fixed,
         "encoder": encoder,
         "category_tables": {name: values.tolist() for name, values in tables.items() if fixed},

@@ -101,16 +101,20 @@ class Lesson:
         return [inputs, *hidden, 2 * targets if self.loss == Loss.CRPS else targets]
 
 
-class Trainer(Protocol):
-    """Made from a lesson, its members and their starting network. `active` holds member numbers."""
-
-    path: str
+class Learner(Protocol):
+    """What the fitting loop drives. `active` holds member numbers."""
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
         """Take these steps, counted from 0, at one rate an active member. Return their held-out losses."""
 
     def keep(self, active: np.ndarray) -> None:
         """Remember these members' averaged weights."""
+
+
+class Trainer(Learner, Protocol):
+    """Made from a lesson, its members and their starting network."""
+
+    path: str
 
     def kept(self) -> Network:
         """Each member as last remembered, or as it started."""

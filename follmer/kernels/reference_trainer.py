@@ -11,7 +11,7 @@ import torch
 from follmer.kernels.contract import Network
 from follmer.kernels.lesson import BEND, BETA_1, BETA_2, EPSILON, LOG_SCALE_LIMIT, Lesson, Loss, Member
 from follmer.kernels.reference import forward
-from follmer.kernels.torch_parts import held_weights, normal, philox, repeat, roster, uniform
+from follmer.kernels.torch_parts import held_weights, normal, on_path, philox, repeat, roster, uniform
 
 _HELD_EXAMPLES = 1 << 15  # evaluated at once, to bound the activations; never under a batch a member
 
@@ -128,10 +128,7 @@ class ReferenceTrainer:
             mean = output + output.sign() * (excess.expm1() - excess)
             return (weight * gaussian_crps(y, mean, log_scale)).sum(-1)
         if self.lesson.loss == Loss.FIELD:
-            law = self.lesson.time
-            drawn = law.low + (law.high - law.low) * uniform(words[0][..., :1])
-            t, sigma = drawn.sin(), drawn.cos()
             w = normal(words[0][..., 1:], words[1][..., 1:])
-            x, y = torch.cat([t * y + sigma * w, t, sigma, x], dim=-1), sigma * y - t * w
-            weight = weight * (t if law.times_t else 1) / (sigma if law.over_sigma else 1)
+            z, t, sigma, y, timed = on_path(self.lesson.time, uniform(words[0][..., :1]), y, w)
+            x, weight = torch.cat([z, t, sigma, x], dim=-1), weight * timed
         return (weight * (forward(*self._layers(parameters), x) - y) ** 2).sum(-1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.kernels.lesson import Lesson, Member
+from follmer.kernels.lesson import Lesson, Member, TimeLaw
 from follmer.kernels.noise import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
 
 ROSTER_COLUMNS = ("key", "dataset", "train start", "train count", "held start", "held count")
@@ -52,6 +52,16 @@ def uniform(word: torch.Tensor) -> torch.Tensor:
 def normal(radial: torch.Tensor, angular: torch.Tensor) -> torch.Tensor:
     """The first of `noise.box_muller`'s pair."""
     return (-2 * uniform(radial).log()).sqrt() * (angular.int().float() * (math.pi * 2.0**-31)).cos()
+
+
+def on_path(
+    law: TimeLaw, share: torch.Tensor, y: torch.Tensor, w: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | float]:
+    """A field's example, `share` of the way through the law's angles: z, t, σ, then u and its weight."""
+    angle = law.low + (law.high - law.low) * share
+    t, sigma = angle.sin(), angle.cos()
+    weight = (t if law.times_t else 1.0) / (sigma if law.over_sigma else 1.0)
+    return t * y + sigma * w, t, sigma, sigma * y - t * w, weight
 
 
 def repeat(step: Callable[[], None], count: int, device: torch.device) -> None:

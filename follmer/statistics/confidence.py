@@ -114,8 +114,8 @@ def confidence(
         estimate[rows], error[rows], noise[rows] = values[0], departures.std(axis=0, ddof=1), monte_carlo[0]
         below[rows], above[rows] = margins(departures, level, method)
         if method == "band":
-            peaks = np.maximum(peaks, _studentised(departures).max(axis=1))
-    factor = _order_statistic(peaks, level) if method == "band" else 1
+            peaks = np.maximum(peaks, band_peaks(departures))
+    factor = order_statistic(peaks, level) if method == "band" else 1
     bounds = model.response.transform.lower, model.response.transform.upper
     lower, upper = (estimate - factor * below).clip(*bounds), (estimate + factor * above).clip(*bounds)
     return Confidence(estimate, error, lower, upper, noise)
@@ -127,29 +127,29 @@ def margins(departures: np.ndarray, level: float, method: str) -> tuple[np.ndarr
     A band's margins are still to be multiplied by a factor that all rows share.
     """
     if method in ("percentile", "reflected"):
-        below, above = (_order_statistic(side * departures, (1 + level) / 2) for side in (-1, 1))
+        below, above = (order_statistic(side * departures, (1 + level) / 2) for side in (-1, 1))
         return (above, below) if method == "reflected" else (below, above)  # reflected is the paper's eq. 11
     if method == "symmetric":
-        half = _order_statistic(np.abs(departures), level)
+        half = order_statistic(np.abs(departures), level)
     elif method == "bias-aware":
         # The fit is smoother than the truth, so replicates of it show less bias than it has itself.
         # Adding their bias in full, rather than in quadrature, makes up for that.
         bias = departures.mean(axis=0)
-        half = np.abs(bias) + _order_statistic(np.abs(departures - bias), level)
+        half = np.abs(bias) + order_statistic(np.abs(departures - bias), level)
     else:
         half = np.sqrt((departures**2).mean(axis=0))
     return half, half
 
 
-def _order_statistic(values: np.ndarray, level: float) -> np.ndarray:
+def order_statistic(values: np.ndarray, level: float) -> np.ndarray:
     rank = conformal_rank(len(values), level) - 1
     return np.partition(values, rank, axis=0)[rank]
 
 
-def _studentised(departures: np.ndarray) -> np.ndarray:
-    """Each departure over the others' root mean square, as the estimate's own error would be."""
+def band_peaks(departures: np.ndarray) -> np.ndarray:
+    """Each replicate's largest departure over the others' root mean square, as the estimate's error would be."""
     squares = departures**2
     others = (squares.sum(axis=0) - squares) / (len(squares) - 1)
     # Where one replicate alone departs, as a whole number's quantile may, it is measured against them all.
     others = np.where(others > 1e-9 * squares, others, squares.mean(axis=0))
-    return np.sqrt(np.divide(squares, others, out=np.zeros_like(squares), where=others > 0))
+    return np.sqrt(np.divide(squares, others, out=np.zeros_like(squares), where=others > 0)).max(axis=1)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def bootstrap_model(
             "intervals would be too narrow; reduce each group to one row first"
         )
     paper = plan.procedure == "paper"
-    fit = _paper_fit(data, settings, seed, progress) if paper else fit_stages(data, settings, seed, progress)
+    fit = (_paper_fit if paper else partial(fit_stages, undersmooth=True))(data, settings, seed, progress)
     warm_start = plan.warm_start and not paper
     # Back ends round differently, so one serves all groups, however few replicates the last one holds.
     folds = fit.model.location_scale.folds if fit.model.location_scale else 1

@@ -54,13 +54,10 @@ def resumable_seed(folder: Folder | None, random_state: object) -> int:
     return seed
 
 
-def discard(folder: Folder, finished: Model | None) -> None:
-    """Remove a finished bootstrap's replicates, and then the folder, unless other work is in it."""
+def discard(folder: Folder, name: str | None) -> None:
+    """Remove the files of a finished run's checkpoint, and then the folder, unless other work is in it."""
     with contextlib.suppress(OSError):
-        if finished is not None:
-            for file in Path(folder).glob(
-                f"replicate-{finished.record['bootstrap']['checkpoint']}-*.follmer"
-            ):
-                file.unlink()
+        for file in Path(folder).glob(f"*-{name}-*") if name else ():
+            file.unlink()
         if all(map(_SEED_FILE.fullmatch, os.listdir(folder))):
             shutil.rmtree(folder)

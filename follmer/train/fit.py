@@ -1,13 +1,16 @@
 """From a prepared table to a fitted model."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from follmer.engine.model import Model, Solver
 from follmer.engine.path import time_law, trained_range
 from follmer.engine.response import Response
+from follmer.engine.sampling import condition
 from follmer.engine.solvers import generator_table
+from follmer.kernels.contract import Batch
 from follmer.tables.training import TrainingSet
 from follmer.train.examples import Examples
 from follmer.train.field import fit_field
@@ -25,18 +28,28 @@ class Fit:
     model: Model
     location: Stage | None
     field: Stage
+    features: np.ndarray
+    threads: int | None
+
+    @cached_property
+    def at_training_rows(self) -> Batch:
+        """What every bootstrap data set is drawn from."""
+        return condition(self.model, self.features, self.threads)
 
 
 def fit_model(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Model:
     return fit_stages(data, settings, seed, progress).model
 
 
-def fit_stages(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Fit:
+def fit_stages(
+    data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent, undersmooth: bool = False
+) -> Fit:
+    """`undersmooth` leans towards less bias, as confidence intervals need."""
     response = learn_response(data, settings)
     examples = examples_of(data, response, data.targets[None], seed)
     location, stack, conditions = None, None, examples.features[None]
     if settings.location_scale:
-        location, crossed = fit_location(examples, settings, progress)
+        location, crossed = fit_location(examples, settings, progress, undersmooth)
         stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
         examples = residual_examples(examples, crossed, response)
     field = fit_field(examples, conditions, settings, progress)
@@ -55,7 +68,10 @@ def fit_stages(data: TrainingSet, settings: Settings, seed: int, progress: Progr
             "rows": examples.rows,
             "rows_without_target": data.rows_without_target,
             "seed": seed,
-            "recipes": {name: stage.recipe.name for name, stage in stages.items()},
+            "recipes": {
+                name: stage.recipe.name + ", relaxed" * bool(stage.relaxation)
+                for name, stage in stages.items()
+            },
             "curves": {name: stage.trained.curve for name, stage in stages.items()},
         },
         outline=outline_of(data.features),
@@ -63,7 +79,7 @@ def fit_stages(data: TrainingSet, settings: Settings, seed: int, progress: Progr
     progress("solver", 0.0)
     model = replace(model, solver=choose_solver(model, data.features, seed, settings.threads))
     progress("solver", 1.0)
-    return Fit(model, location, field)
+    return Fit(model, location, field, data.features, settings.threads)
 
 
 def examples_of(data: TrainingSet, response: Response, y: np.ndarray, seed: int) -> Examples:

@@ -18,7 +18,7 @@ from follmer.kernels.contract import Network
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.lesson import Lesson, Loss, Member, Ramps, bent
 from follmer.train.examples import Examples
-from follmer.train.loop import Schedule, Trained, fresh_network, train
+from follmer.train.loop import NO_STEPS, Schedule, Trained, fresh_network, repeated, train
 from follmer.train.recipes import Recipe, Stage, best_recipe
 from follmer.train.settings import Progress, Settings
 
@@ -37,6 +37,7 @@ _FLATTERY_ROWS = 30
 _SAMPLE_ROWS = 20_000
 _INTERVAL_LEVELS = np.linspace(0.8, 0.96, 9)
 _RAMP_BUDGET = 768
+_RELAXED_PASSES, _RELAXED_STEPS = 8, (400, 3000)  # a small table cannot tell two such fits apart
 _HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
 _TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
 
@@ -106,7 +107,9 @@ def fold_members(examples: Examples, held: np.ndarray) -> list[Member]:
     return examples.members(examples.splits(held), _PURPOSE)
 
 
-def fit_location(examples: Examples, settings: Settings, progress: Progress) -> tuple[Stage, CrossFit]:
+def fit_location(
+    examples: Examples, settings: Settings, progress: Progress, undersmooth: bool
+) -> tuple[Stage, CrossFit]:
     held, budget = held_out_flags(examples), budget_for(examples.rows)
     members = fold_members(examples, held)
     ramps = functools.cache(functools.partial(quantile_ramps, examples.features))
@@ -139,7 +142,39 @@ def fit_location(examples: Examples, settings: Settings, progress: Progress) -> 
         reach = 0 * reach
     lesson = location_lesson(examples, best.recipe, ramps(best.recipe.bins), reach)
     trained = run(lesson, len(held), final_steps, functools.partial(progress, "location and scale"))
-    return Stage(best.recipe, trained), cross_fit(examples, trained.network, held, lesson, settings.threads)
+    stage = Stage(best.recipe, trained)
+    if undersmooth:
+        stage = _relaxed(stage, lesson, members, settings)
+    return stage, cross_fit(examples, stage.trained.network, held, lesson, settings.threads)
+
+
+def steps_a_pass(lesson: Lesson) -> float:
+    """A location fold trains on three quarters of the rows."""
+    return len(lesson.weights) * (1 if lesson.loss == Loss.FIELD else 0.75) / lesson.batch
+
+
+def unpenalised(lesson: Lesson) -> Lesson:
+    return replace(lesson, decay=0.0, lasso=0.0)
+
+
+def _relaxed(stage: Stage, lesson: Lesson, members: list[Member], settings: Settings) -> Stage:
+    """A few more passes without penalties, kept unless the held-out loss rises.
+
+    Penalties trade variance for bias. Replicates show all of the variance but only part of the bias, so
+    between two fits that predict equally well, the less biased one gets the truer intervals.
+    """
+    least, most = _RELAXED_STEPS
+    steps = min(int(_RELAXED_PASSES * steps_a_pass(lesson)), most, settings.max_steps or most)
+    if steps < least:
+        return stage
+    rounds = tuple(Schedule(settings.learning_rate, steps, steps // 10).rounds())
+    before = repeated(lesson, members, stage.trained.network, [NO_STEPS], settings)[1].mean()
+    network, losses = repeated(unpenalised(lesson), members, stage.trained.network, rounds, settings)
+    return (
+        Stage(stage.recipe, replace(stage.trained, network=network), rounds)
+        if losses.mean() <= before
+        else stage
+    )
 
 
 def cross_fit(

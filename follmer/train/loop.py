@@ -1,6 +1,6 @@
 """The one fitting loop: rounds of steps, a lower rate when the held-out loss stalls, and early stopping."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from follmer.errors import FollmerError
 from follmer.kernels.contract import BackendUnavailable, Network
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
-from follmer.kernels.lesson import Lesson, Member, Trainer
+from follmer.kernels.lesson import Learner, Lesson, Member, Trainer
 from follmer.train.settings import Settings
 
 _CUT, _CUTS = 0.3, 2  # a stall multiplies the rate by _CUT; the one after _CUTS of them ends the training
@@ -21,6 +21,7 @@ _GPU_MEMBERS, _GPU_MEMBERS_A_THREAD = 64, 3  # the least that "auto" trains on a
 
 
 Round = tuple[range, float]  # some steps, and their rate
+NO_STEPS: Round = (range(0), 0.0)  # only measures the loss
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,20 @@ def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings
     return CpuTrainer(lesson, members, start, settings.threads)
 
 
-def take_round(trainer: Trainer, members: int, steps: range, rate: float) -> np.ndarray:
+def take_round(trainer: Learner, members: int, steps: range, rate: float) -> np.ndarray:
     """Each member's held-out loss afterwards. The averaged weights span about the last tenth of the run."""
     return trainer.advance(np.arange(members), steps, np.full(members, rate), 1 / (10 + steps.start / 10))
+
+
+def repeated(
+    lesson: Lesson, members: list[Member], start: Network, rounds: Iterable[Round], settings: Settings
+) -> tuple[Network, np.ndarray]:
+    """The averaged weights and each member's held-out loss after these rounds, with nothing to decide."""
+    trainer = make_trainer(lesson, members, start, settings)
+    for steps, rate in rounds:
+        losses = take_round(trainer, len(members), steps, rate)
+    trainer.keep(np.arange(len(members)))
+    return trainer.kept(), losses
 
 
 def train(
@@ -107,15 +119,22 @@ def train(
     settings: Settings,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Trained:
-    """The members stop together, since one fold's loss alone is too noisy a guide."""
     trainer = make_trainer(lesson, members, start, settings)
-    initial = float(take_round(trainer, len(members), range(0), 0.0)[: schedule.judges].mean())
+    outcome = follow(schedule, trainer, len(members), progress)
+    return Trained(trainer.kept(), *outcome)
+
+
+def follow(
+    schedule: Schedule, trainer: Learner, members: int, progress: Callable[[float], None]
+) -> tuple[float, list[Round], list[tuple[int, float]]]:
+    """The loss, rounds and curve of `Trained`. Members stop together, since one's loss is too noisy."""
+    initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.judges].mean())
     taken: list[Round] = []
     # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
     curve, best, kept, changed, cuts = [(0, initial)], np.inf, 0, 0, 0
     for steps, rate in schedule.rounds():
         taken.append((steps, min(rate, schedule.rate * _CUT**cuts)))
-        losses = take_round(trainer, len(members), *taken[-1])
+        losses = take_round(trainer, members, *taken[-1])
         loss = float(losses[: schedule.judges].mean())
         if not (np.isfinite(losses).all() and loss <= _DIVERGED * initial):
             break
@@ -124,7 +143,7 @@ def train(
             changed = steps.stop
         if loss < best * (1 + schedule.slack):
             best, kept = min(best, loss), len(taken)
-            trainer.keep(np.arange(len(members)))
+            trainer.keep(np.arange(members))
         if steps.stop - changed >= max(schedule.patience, 3 * len(steps), steps.stop / 5):
             changed, cuts = steps.stop, cuts + 1
         if cuts > _CUTS:
@@ -133,4 +152,4 @@ def train(
     if not kept:
         raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
     progress(1.0)
-    return Trained(trainer.kept(), best, taken[:kept], curve)
+    return best, taken[:kept], curve

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from follmer.kernels.lesson import Lesson
-from follmer.train.loop import Trained
+from follmer.train.loop import Round, Trained
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Stage:
 
     recipe: Recipe
     trained: Trained
+    relaxation: tuple[Round, ...] = ()  # rounds without penalties that followed; `trained` holds their result
 
 
 def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained], slack: float) -> Stage:

@@ -4,22 +4,27 @@ A replicate repeats the fit's recipe and steps, as the paper does, so nothing is
 data, starting weights and noise are keyed by its number, so it is the same in any stack.
 """
 
-import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine import sampling
-from follmer.engine.backends import Options
+from follmer.engine.backends import Options, prepared
 from follmer.engine.model import Model
 from follmer.kernels.contract import Network
 from follmer.kernels.lesson import Lesson, Loss, Member
-from follmer.kernels.noise import Stream
+from follmer.kernels.noise import Stream, stream_keys
 from follmer.tables.training import TrainingSet
 from follmer.train.field import field_lesson, field_members
 from follmer.train.fit import Fit, examples_of
-from follmer.train.location import cross_fit, fold_members, held_out_flags, location_lesson
-from follmer.train.loop import Round, Schedule, fresh_network, make_trainer, take_round
+from follmer.train.location import (
+    cross_fit,
+    fold_members,
+    held_out_flags,
+    location_lesson,
+    steps_a_pass,
+    unpenalised,
+)
+from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, repeated
 from follmer.train.recipes import Stage
 from follmer.train.residuals import residual_examples
 from follmer.train.settings import Settings
@@ -47,10 +52,7 @@ def retrain(
 ) -> Retrained:
     """The replicates with these numbers, which count from 1."""
     model, options = fit.model, Options(backend=settings.backend, threads=settings.threads)
-    draw = functools.partial(
-        sampling.sample, model, data.features, 1, seed, options, stream=Stream.BOOTSTRAP_DATA
-    )
-    drawn = np.concatenate([draw(first_draw=number)[:, :, 0] for number in numbers])
+    drawn = np.concatenate([_responses(fit, seed, number, options) for number in numbers])
     examples = replace(examples_of(data, model.response, drawn, seed), numbers=tuple(numbers))
     stack, conditions, diverged = model.location_scale, examples.features[None], np.zeros(len(numbers), bool)
     if stack and fit.location:
@@ -66,6 +68,14 @@ def retrain(
     return Retrained(replace(model, kind="bootstrap", location_scale=stack, field=field), diverged | failed)
 
 
+def _responses(fit: Fit, seed: int, number: int, options: Options) -> np.ndarray:
+    """Draw `number` at every training row: (1, rows, targets)."""
+    batch = replace(fit.at_training_rows, keys=stream_keys(seed, Stream.BOOTSTRAP_DATA, 0), first_draw=number)
+    out = np.empty((1, batch.rows, 1, fit.model.targets))
+    prepared(fit.model, options)[1].draw(batch, out)
+    return out[:, :, 0]
+
+
 def _repeat(
     stage: Stage, lesson: Lesson, members: list[Member], settings: Settings, warm_start: bool
 ) -> tuple[Network, np.ndarray]:
@@ -74,22 +84,19 @@ def _repeat(
     members = [replace(member, held_rows=member.held_rows[:_CHECKED_ROWS]) for member in members]
     # Drawing the fitted folds with replacement brings in the luck of their starting weights.
     start = fitted.select(np.array([member.key % fitted.members for member in members]))
-    expected = losses = take_round(
-        make_trainer(lesson, members, start, settings), len(members), range(0), 0.0
-    )
+    expected = repeated(lesson, members, start, [NO_STEPS], settings)[1]
 
-    steps_a_pass = len(lesson.weights) * (1 if lesson.loss == Loss.FIELD else 0.75) / lesson.batch
-    warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * steps_a_pass))
+    a_pass = steps_a_pass(lesson)
+    warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * a_pass))
     if warm_start and rounds[-1][0].stop > warm_steps:
-        lesson, rounds = _warm_run(lesson, rounds[0][1], warm_steps, warm_steps / steps_a_pass)
+        runs = [_warm_run(lesson, rounds[0][1], warm_steps, warm_steps / a_pass)]
     else:
         start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))
-    trainer = make_trainer(lesson, members, start, settings)
-    for steps, rate in rounds:
-        losses = take_round(trainer, len(members), steps, rate)
-    trainer.keep(np.arange(len(members)))
+        runs = [(lesson, rounds)] + [(unpenalised(lesson), list(stage.relaxation))] * bool(stage.relaxation)
+    for taught, own_rounds in runs:
+        start, losses = repeated(taught, members, start, own_rounds, settings)
     found, usual = (loss.reshape(-1, fitted.members).mean(axis=1) for loss in (losses, expected))
-    return trainer.kept(), ~(found <= _DIVERGED * usual)
+    return start, ~(found <= _DIVERGED * usual)
 
 
 def _warm_run(lesson: Lesson, rate: float, steps: int, passes: float) -> tuple[Lesson, list[Round]]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from follmer import DeepBootstrap, FollmerRegressor, load
-from follmer.engine.modelfile import FORMAT_VERSION
+from follmer.engine.container import FORMAT_VERSION
 
 QUERY = pd.DataFrame(
     {

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from follmer import load
-from follmer.engine.modelfile import FORMAT_VERSION
+from follmer.engine.container import FORMAT_VERSION
 from tests.saved.make import answers
 
 

@@ -36,7 +36,17 @@ def built(
     response = Response(names, targets == 1, offset * each, unit * each, transform)
     encoder = Encoder((Numeric("x0", "number", 0.0, 1.0),), (), ("x0",), named=False)
     solver = Solver("generator", 1, generator_table(), False, 0.0)
-    return Model("generator", encoder, response, None, field, "angle", (0.0, 1.0), solver, {})
+    return Model(
+        kind="generator",
+        encoder=encoder,
+        response=response,
+        location_scale=None,
+        field=field,
+        objective="angle",
+        time_range=(0.0, 1.0),
+        solver=solver,
+        record={},
+    )
 
 
 def stacked(models):

@@ -42,6 +42,25 @@ class Card:
             yield
 
 
+class Turns:
+    """Sole use of some buffers, on the host and in the order of the card's streams."""
+
+    def __init__(self, card: Card) -> None:
+        self.card, self.lock = card, threading.Lock()
+        self.released = torch.cuda.Event() if card.cuda else None
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        with self.lock, torch.autocast(self.card.device.type, enabled=False):
+            if self.released is not None:
+                self.released.wait()
+            try:
+                yield
+            finally:
+                if self.released is not None:
+                    self.released.record()
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """One call of a kernel, as data, so that the offline compiler sees just what a card would."""

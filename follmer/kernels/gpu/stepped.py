@@ -4,15 +4,11 @@ Work goes through buffers of one fixed size, one replicate at a time. That bound
 CUDA graph serve every batch, and gives cuBLAS the same shapes, and so the same rounding, in any chunk.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Flow
 from follmer.kernels.gpu import update
-from follmer.kernels.gpu.device import LAUNCHING, Card, DeviceBatch
+from follmer.kernels.gpu.device import LAUNCHING, Card, DeviceBatch, Turns
 from follmer.kernels.gpu.layout import balance
 from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.reference import forward
@@ -36,8 +32,7 @@ class SteppedFlow:
         self.member = [part[:1].clone() for part in self.stack]
         self.state = update.Trajectories.zeros(self.capacity, flow.targets, card.device)
         self.inputs = torch.zeros(self.capacity, field.inputs, dtype=dtype, device=card.device)
-        self.lock = threading.Lock()
-        self.released = torch.cuda.Event() if card.cuda else None
+        self.turns = Turns(card)
         self.graph = self._capture() if card.cuda else None
 
     def __call__(self, batch: DeviceBatch, out: torch.Tensor, moments: bool) -> None:
@@ -48,24 +43,12 @@ class SteppedFlow:
                 rows = slice(top, min(top + height, batch.rows))
                 for first in range(0, batch.draws, span):
                     draws = slice(first, min(first + span, batch.draws))
-                    with self._buffers():
+                    with self.turns.take():
                         responses = self._responses(batch, replicate, rows, draws)
                     if moments:
                         _pool(out[replicate, rows], first, responses, draws.stop - first)
                     else:
                         out[replicate, rows, draws] = responses[: rows.stop - top]
-
-    @contextmanager
-    def _buffers(self) -> Iterator[None]:
-        """Sole use of the buffers, on the host and in the order of the card's streams."""
-        with self.lock, torch.autocast(self.card.device.type, enabled=False):
-            if self.released is not None:
-                self.released.wait()
-            try:
-                yield
-            finally:
-                if self.released is not None:
-                    self.released.record()
 
     def _responses(self, batch: DeviceBatch, replicate: int, rows: slice, draws: slice) -> torch.Tensor:
         """(as many rows as the buffers hold, draws, targets). Spare places repeat the last row."""
@@ -105,7 +88,7 @@ class SteppedFlow:
             update.step(self.state, u, self.table, index, noisy, noise).run()
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        with self._buffers(), LAUNCHING:
+        with self.turns.take(), LAUNCHING:
             return captured(self._steps)
 
 

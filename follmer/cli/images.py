@@ -1,0 +1,147 @@
+"""What `fit`, `sample` and `distill` do with images."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from follmer.cli import terminal
+from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
+from follmer.cli.info import describe_solver
+from follmer.cli.options import check_file_output, limit_torch_threads
+from follmer.cli.training import Training
+from follmer.engine.backends import Options, table_for
+from follmer.errors import FollmerError
+from follmer.images import archive, grid
+from follmer.images.distill import distill_images
+from follmer.images.fit import ImageSettings, fit_images
+from follmer.images.model import ImageModel, load_image_model, save_image_model
+from follmer.images.sampling import image_chunks, sampler_for
+from follmer.progress import progress_bar
+from follmer.tables.notices import counted
+from follmer.tables.reader import read_table
+from follmer.train.checkpoint import discard, resumable_seed
+
+_SHARED_SETTINGS = ("objective", "learning_rate", "max_steps", "backend")
+
+
+def fit(
+    train: str,
+    output: str,
+    training: Training,
+    arrays: Arrays,
+    own: ImageTraining,
+    seed: int | None,
+    quiet: bool,
+) -> None:
+    chosen = changed(training)
+    shared = {name: chosen.pop(name) for name in _SHARED_SETTINGS if name in chosen}
+    Options(threads=chosen.pop("threads", None))
+    refuse(chosen, "tables")
+    if len(training.target) > 1:
+        raise FollmerError("--target names the one array of images")
+    checkpoint = own.checkpoint or f"{output}.parts"
+    settings = ImageSettings(**shared | changed(own) | {"checkpoint": checkpoint})
+    limit_torch_threads("torch", training.threads)
+    with archive.opened(train) as stored:
+        images, mask = archive.named(stored, training.target[0]), _mask(stored, arrays, arrays.given is None)
+        others = [name for name in stored if name != training.target[0]]
+        given = arrays.given
+        if given is None and mask is None:
+            given = archive.only(stored, others, lambda array: array.shape[:1] == images.shape[:1])
+        X = None if given is None else archive.named(stored, given)
+
+    seed, start = resumable_seed(checkpoint, seed), time.perf_counter()
+    try:
+        with progress_bar(terminal.shows_progress(quiet)) as progress:
+            model = fit_images(X, images, mask, settings, seed, progress)
+    except FollmerError:
+        discard(checkpoint, None)
+        raise
+    save_image_model(model, output)
+    discard(checkpoint, model.record["checkpoint"])
+    terminal.say(f"Learnt {counted(len(images), 'image')}, each given a {model.conditioning.kind}.", quiet)
+    terminal.say(f"Solver: {describe_solver(model.solver)}.", quiet)
+    terminal.say(f"Wrote {output} in {time.perf_counter() - start:.1f} s (seed {seed}).", quiet)
+
+
+def sample(
+    path: str, conditions: str, output: str, arrays: Arrays, draws: int, seed: int, options: Options,
+    encoding: str, quiet: bool,
+) -> None:  # fmt: skip
+    start, suffix = time.perf_counter(), Path(output).suffix.lower()
+    if suffix not in (".png", *archive.SUFFIXES):
+        raise FollmerError(f"images go to a .npy, .npz or .png file, not to {output}")
+    check_file_output(output, path, conditions)
+    limit_torch_threads("torch", options.threads)
+    model = load_image_model(path)
+    given = model.conditioning.read(*_conditions(model, conditions, arrays, encoding), model.response)
+    shape = (len(given), draws, *model.outer_shape)
+    if suffix == ".png":
+        grid.check_grid(len(given), draws, model.shape)
+    path_taken = sampler_for(model, options).path
+
+    with progress_bar(terminal.shows_progress(quiet)) as progress:
+
+        def chunks() -> Iterator[np.ndarray]:
+            for (rows, own), images in image_chunks(model, given, draws, seed, options):
+                yield images
+                progress("images", ((rows.stop - 1) * draws + own.stop) / (len(given) * draws))
+
+        if suffix == ".png":
+            ends = model.response.transform.lower.min(), model.response.transform.upper.max()
+            shades = np.concatenate([grid.shades(images, *ends).ravel() for images in chunks()])
+            grid.write_grid(shades.reshape(*shape[:2], *model.shape), output)
+        else:
+            archive.write_array(output, shape, chunks())
+    terminal.say(
+        f"Drew {counted(draws, 'image')} for each of {counted(len(given), 'row')} in "
+        f"{time.perf_counter() - start:.2f} s "
+        f"({path_taken}, {counted(len(table_for(model, options)), 'evaluation')} a draw, seed {seed}).",
+        quiet,
+    )
+
+
+def distill(
+    path: str, conditions: str | None, output: str, arrays: Arrays, max_steps: int | None, seed: int,
+    options: Options, encoding: str, quiet: bool,
+) -> None:  # fmt: skip
+    limit_torch_threads("torch", options.threads)
+    model, settings = load_image_model(path), ImageSettings(max_steps=max_steps, backend=options.backend)
+    X, mask = (None, None) if conditions is None else _conditions(model, conditions, arrays, encoding)
+    with progress_bar(terminal.shows_progress(quiet)) as progress:
+        generator = distill_images(model, X, mask, settings, seed, progress)
+    save_image_model(generator, output)
+    terminal.say(
+        f"One evaluation replaces {len(model.solver.table)}. From the same noise, its images lie "
+        f"{generator.solver.error:.2f} standard deviations from the model's.",
+        quiet,
+    )
+    terminal.say(f"Wrote {output} (seed {seed}).", quiet)
+
+
+def _mask(stored: archive.Archive, arrays: Arrays, by_default: bool) -> np.ndarray | None:
+    name = arrays.mask or ("mask" if by_default and "mask" in stored else None)
+    return None if name is None else archive.named(stored, name)
+
+
+def _conditions(model: ImageModel, path: str, arrays: Arrays, encoding: str) -> tuple[Any, Any]:
+    """X and the mask. Labels and vectors may also come in a table."""
+    inpaints = model.conditioning.kind == "mask"
+    if not path.lower().endswith(archive.SUFFIXES):
+        refuse(changed(arrays), ".npz files")
+        if inpaints:
+            raise FollmerError("images to be inpainted come in a .npz or .npy file")
+        table = read_table(path, encoding)
+        if model.conditioning.kind == "label" and table.num_columns > 1:
+            raise FollmerError(f"a table of labels has one column, and {path} has {table.num_columns}")
+        return table if model.conditioning.encoder else np.array(table.column(0).to_pylist(), object), None
+    with archive.opened(path) as stored:
+        names = [name for name in stored if name != (arrays.mask or "mask") or len(stored) == 1]
+        alone = len(names) == 1
+        given = arrays.given or archive.only(
+            stored, names, lambda array: alone or inpaints == (array.ndim > 2)
+        )
+        return archive.named(stored, given), _mask(stored, arrays, inpaints)

@@ -1,0 +1,153 @@
+"""An image model as ONNX: torch's exporter traces the network once, and the rest is built around it."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from onnx import GraphProto
+
+from follmer.errors import FollmerError
+from follmer.export.builder import Builder, Operand
+from follmer.export.graphs import rate_outputs, time_input
+from follmer.export.rows import ML_DOMAIN, Rows, encoded_columns, to_response
+from follmer.export.write import OPSET
+from follmer.images.model import ImageModel
+from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS
+
+
+def sampler_graph(model: ImageModel, table: np.ndarray) -> GraphProto:
+    g, network = Builder(), _traced(model)
+    frame = _Frame(g, model, "noise")
+    step_noise = None
+    if noisy_steps := int(np.count_nonzero(table[:, NOISE_COLUMN])):
+        step_noise = g.input("step_noise", np.float32, noisy_steps, *frame.shape)
+    slots, rows = np.maximum(np.cumsum(table[:, NOISE_COLUMN] != 0) - 1, 0), table.astype(np.float32)
+
+    def advance(g: Builder, step: Operand, z: str, m: str) -> tuple[str, str]:
+        own = {name: g("Gather", column, step) for name, column in zip(TABLE_COLUMNS, rows.T, strict=True)}
+        u = g.include(network, z, g("Expand", own["t"], frame.count), frame.conditions)
+        terms = {"a": z, "b": u, "c": m}
+        if step_noise:
+            terms["s"] = g("Reshape", g("Gather", step_noise, g("Gather", slots, step)), g("Shape", z))
+        moved = g("Sum", *(g("Mul", own[name], value) for name, value in terms.items()))
+        return moved, g("Add", g("Mul", own["p"], z), g("Mul", own["q"], u))
+
+    still = g("Mul", frame.z, np.float32(0))
+    if len(table) == 1:
+        z, _ = advance(g, np.int64(0), frame.z, still)
+    else:
+        body, shape = g.body(), ("trajectories", *model.shape)
+        step, going = body.input("step", np.int64), body.input("going", np.bool_)
+        carried = advance(body, step, *(body.input(name, np.float32, *shape) for name in ("state", "memory")))
+        body.output("still_going", going, np.bool_)
+        for name, value in zip(("next_state", "next_memory"), carried, strict=True):
+            body.output(name, value, np.float32, *shape)
+        z = g("Loop", np.int64(len(table)), np.True_, frame.z, still, body=body.graph("solver_step"))
+        g.nodes[-1].output.append(g.fresh("last_memory"))
+    frame.output_samples(z)
+    return g.graph("sampler")
+
+
+def step_graph(model: ImageModel) -> GraphProto:
+    """One evaluation at the state `z` and the time `t`. `samples` is `z` itself, on the images' scale."""
+    g = Builder()
+    frame, (t, sigma) = _Frame(g, model, "z"), time_input(g, model)
+    u = g.include(_traced(model), frame.z, g("Expand", t, frame.count), frame.conditions)
+    rate_outputs(g, model, g("Reshape", u, frame.sizes), "z", t, sigma, frame.shape)
+    frame.output_samples(frame.z)
+    return g.graph("step")
+
+
+class _Frame:
+    """The inputs and outputs that both graphs have. Inside, rows and draws are one axis."""
+
+    def __init__(self, g: Builder, model: ImageModel, state: str) -> None:
+        self.g, self.model, self.shape = g, model, ("rows", "draws", *model.outer_shape)
+        by_row, inner = self._conditions(), list(model.conditioning.tensor_shape)
+        self.sizes = g("Shape", g.input(state, np.float32, *self.shape))
+        self.z = g("Reshape", state, [-1, *model.shape])
+        self.count = g("Shape", self.z, end=1)
+        repeats = g.join([g.named([1]), g("Shape", state, start=1, end=2), g.named([1] * len(inner))], 0)
+        spread = g("Tile", g("Unsqueeze", by_row, [1]), repeats)
+        # Noise for another number of rows is an error here, and not a broadcast further on.
+        self.conditions = g("Reshape", spread, g.join([self.count, g.named(inner)], 0))
+
+    def output_samples(self, z: str) -> None:
+        g, response = self.g, self.model.response
+        images = to_response(
+            g, z, Rows("", g.named(response.offset), g.named(response.unit)), response.transform
+        )
+        images = g("Reshape", images, self.sizes)
+        if self.model.conditioning.kind == "mask":
+            given = g("Unsqueeze", "images", [1])
+            images = g("Where", g("IsNaN", given), images, given)
+        g.output("samples", images, np.float64, *self.shape)
+
+    def _conditions(self) -> str:
+        """As `Conditioning.read` and `tensor`."""
+        g, conditioning, response = self.g, self.model.conditioning, self.model.response
+        if conditioning.encoder:
+            return encoded_columns(g, conditioning.encoder)
+        if conditioning.kind == "mask":
+            images = g(
+                "Reshape", g.input("images", np.float64, "rows", *self.shape[2:]), [-1, *self.model.shape]
+            )
+            hidden = g("IsNaN", images)
+            values = g(
+                "Where", hidden, np.float64(0), g("Div", g("Sub", images, response.offset), response.unit)
+            )
+            return g.join([g.cast(values, np.float32), g.cast(g("Not", hidden), np.float32)], 3)
+        labels, count = probe_labels(self.model), conditioning.features
+        keys = {"keys_strings" if labels.dtype == object else "keys_int64s": labels.tolist()}
+        given = g.input("labels", object if labels.dtype == object else np.int64, "rows")
+        found = g(
+            "LabelEncoder", given, domain=ML_DOMAIN, values_int64s=range(count), default_int64=count, **keys
+        )
+        # An unknown label is out of this Gather's range, which the runtime refuses.
+        number = g("Unsqueeze", g("Gather", np.arange(count), found), [1])
+        return g.cast(g("Equal", number, np.arange(count)), np.float32)
+
+
+def probe_labels(model: ImageModel) -> np.ndarray:
+    """The labels as a graph takes them: int64 if all are whole numbers, and else text."""
+    labels = list(model.conditioning.labels)
+    whole = all(
+        text.removeprefix("-").isdecimal() and len(text) < 19 and str(int(text)) == text for text in labels
+    )
+    return np.array(list(map(int, labels)), np.int64) if whole else np.array(labels, object)
+
+
+def _traced(model: ImageModel) -> GraphProto:
+    """From (z, t, condition) to u, for any number of trajectories."""
+    example = (
+        torch.zeros(3, *model.shape),
+        torch.full((3,), 0.5),
+        torch.zeros(3, *model.conditioning.tensor_shape),
+    )
+    batch = {0: torch.export.Dim("trajectories")}
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                model.field, example, dynamic_shapes=(batch, batch, batch), opset_version=OPSET, verbose=False
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise FollmerError(f"torch cannot export the field for any batch size: {cause}") from error
+    assert program is not None
+    return program.model_proto.graph
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages that no field here needs."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,126 @@
+"""Drawing images, a chunk at a time. Noise is keyed by row and draw, as for tables."""
+
+import copy
+import math
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from follmer.engine.backends import Options, fall_back, table_for, torch_device, wants_gpu
+from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.sampling import check_noise
+from follmer.errors import FollmerError
+from follmer.images.model import ImageModel
+from follmer.kernels.contract import NOISE_COLUMN, BackendUnavailable
+from follmer.kernels.cpu.chip import HAS_BF16_DOT
+from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
+from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.reference import to_response
+
+Place = tuple[slice, slice]  # some rows, and some of their draws
+
+
+def has_bfloat16(device: str) -> bool:
+    """Without the instructions, torch's bfloat16 is many times slower than float32."""
+    return HAS_BF16_DOT if device == "cpu" else torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def sampler_for(model: ImageModel, options: Options) -> ModuleSampler:
+    """Only the latest is kept, since one on a card holds a graph and its memory."""
+    kept = _samplers.get(model)
+    if kept is None or kept[0] != options:
+        kept = _samplers[model] = options, _make_sampler(model, options)
+    return kept[1]
+
+
+def _make_sampler(model: ImageModel, options: Options) -> ModuleSampler:
+    table, reduced = table_for(model, options), options.precision == "auto" and model.solver.reduced_precision
+    if wants_gpu(options.backend):
+        from follmer.kernels.gpu.sampler import find_card
+
+        try:
+            card = find_card()
+            from follmer.kernels.gpu.module import GpuModuleSampler
+
+            field = copy.deepcopy(model.field).to(card.device)
+            return GpuModuleSampler(field, table, model.shape, model.conditioning.tensor_shape, reduced, card)
+        except BackendUnavailable as error:
+            fall_back(options.backend, error)
+    device = torch_device() if options.backend == "torch" else "cpu"
+    field = model.field if device == "cpu" else copy.deepcopy(model.field).to(device)
+    return TorchModuleSampler(field, table, model.shape, reduced and has_bfloat16(device), device)
+
+
+def final_states(
+    model: ImageModel,
+    given: np.ndarray,
+    draws: int,
+    keys: np.ndarray,
+    options: Options,
+    first_row: int = 0,
+    noise: dict[int, np.ndarray] | None = None,
+) -> Iterator[tuple[Place, torch.Tensor]]:
+    """Each chunk's last `z`, (rows, draws, height, width, channels), in the order of the whole result."""
+    sampler = sampler_for(model, options)
+    span = min(draws, sampler.capacity)
+    height = sampler.capacity // span
+    for top in range(0, len(given), height):
+        rows = slice(top, min(top + height, len(given)))
+        conditions = model.conditioning.tensor(given[rows], model.response)
+        for first in range(0, draws, span):
+            own = range(first, min(first + span, draws))
+            place = rows, slice(own.start, own.stop)
+            chunk = Chunk(
+                conditions.repeat_interleave(len(own), dim=0),
+                keys,
+                range(first_row + rows.start, first_row + rows.stop),
+                own,
+                {stage: values[place] for stage, values in (noise or {}).items()},
+            )
+            yield place, sampler.states(chunk).unflatten(0, (-1, len(own)))
+
+
+def image_chunks(
+    model: ImageModel,
+    given: np.ndarray,
+    draws: int,
+    seed: int,
+    options: Options,
+    first_row: int = 0,
+    noise: np.ndarray | None = None,
+    step_noise: np.ndarray | None = None,
+) -> Iterator[tuple[Place, np.ndarray]]:
+    """As `final_states`, but float64 images on the caller's scale and in the caller's shape."""
+    draws, table = whole_number("the number of draws", draws, 1, MAX_DRAWS), table_for(model, options)
+    check_noise(table, (len(given), draws, *model.outer_shape), noise, step_noise)
+    by_stage = {} if noise is None else {0: noise}
+    if step_noise is not None:
+        by_stage |= dict(zip((np.flatnonzero(table[:, NOISE_COLUMN]) + 1).tolist(), step_noise, strict=True))
+    keys, response = stream_keys(seed, Stream.SAMPLING, 0), model.response
+    first_row = whole_number("first_row", first_row, 0, 2**62)
+    for place, z in final_states(model, given, draws, keys, options, first_row, by_stage):
+        offset, unit = (torch.tensor(part, device=z.device) for part in (response.offset, response.unit))
+        # The transform's first step would turn an infinity into NaN, and its last would hide one.
+        if not z.isfinite().all():
+            raise FollmerError("the field gave values that are not finite; try precision='float32'")
+        images = to_response(z, offset, unit, response.transform).cpu().numpy()
+        if model.conditioning.kind == "mask":
+            partial = given[place[0], None]
+            np.copyto(images, np.ma.getdata(partial), where=~np.ma.getmaskarray(partial))
+        yield place, images.reshape(*images.shape[:2], *model.outer_shape)
+
+
+def gathered(
+    model: ImageModel, rows: int, draws: int, chunks: Iterator[tuple[Place, np.ndarray]]
+) -> np.ndarray:
+    shape = (rows, whole_number("the number of draws", draws, 1, MAX_DRAWS), *model.outer_shape)
+    require_memory(math.prod(shape))
+    out = np.empty(shape)
+    for place, images in chunks:
+        out[place] = images
+    return out
+
+
+_samplers: "WeakKeyDictionary[ImageModel, tuple[Options, ModuleSampler]]" = WeakKeyDictionary()

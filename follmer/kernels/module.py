@@ -1,0 +1,73 @@
+"""The recurrence around a torch module, for a field that no fused kernel holds.
+
+The module takes `z`, (trajectories, *shape), then `t`, (trajectories,), then a condition for each
+trajectory, and returns `u`. An element's noise slot is its place in the flattened shape.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from follmer.kernels.noise import normals
+from follmer.kernels.reference import integrate
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """The trajectories of one call: every draw of every row, in that order."""
+
+    conditions: torch.Tensor  # (trajectories, ...), float32
+    keys: np.ndarray  # (1,), uint64
+    rows: range  # global numbers
+    draws: range
+    noise: dict[int, np.ndarray]  # any that is given, by stage: 0 is the start, and k + 1 is table row k
+
+
+class ModuleSampler(Protocol):
+    path: str
+    capacity: int  # the most trajectories in a chunk
+
+    def states(self, chunk: Chunk) -> torch.Tensor:
+        """The final `z`, in float32."""
+
+
+def mixed_precision(device: torch.device, reduced: bool) -> torch.autocast:
+    """bfloat16 products. Cached casts would go stale in training, and outlive a CUDA graph's capture."""
+    cached = device.type == "cpu" and not torch.is_grad_enabled()
+    return torch.autocast(device.type, torch.bfloat16, enabled=reduced, cache_enabled=cached)
+
+
+class TorchModuleSampler:
+    def __init__(
+        self, field: torch.nn.Module, table: np.ndarray, shape: tuple[int, ...], reduced: bool, device: str
+    ) -> None:
+        """`field` is already on the device."""
+        self.field, self.table, self.shape, self.reduced = field, table, shape, reduced
+        self.device, self.size = torch.device(device), math.prod(shape)
+        self.path = f"torch {device} {'bfloat16' if reduced else 'float32'}"
+        self.capacity = chunk_capacity(self.device, self.size)
+
+    def states(self, chunk: Chunk) -> torch.Tensor:
+        conditions = chunk.conditions.to(self.device)
+
+        def noise(stage: int) -> torch.Tensor:
+            values = chunk.noise.get(stage)
+            if values is None:
+                slots = range(stage * self.size, (stage + 1) * self.size)
+                values = normals(chunk.keys, chunk.rows, chunk.draws, slots)
+            return torch.tensor(values, device=self.device).reshape(-1, *self.shape)
+
+        def field(z: torch.Tensor, t: float, sigma: float) -> torch.Tensor:
+            return self.field(z, z.new_full((len(z),), t), conditions).float()
+
+        with torch.no_grad(), mixed_precision(self.device, self.reduced):
+            return integrate(field, self.table, noise(0), lambda step: noise(step + 1))
+
+
+def chunk_capacity(device: torch.device, size: int) -> int:
+    """A CPU's activations should stay in its caches, and a GPU should be kept busy."""
+    values = 1 << 18 if device.type == "cuda" else torch.get_num_threads() << 17
+    return max(1, min(values // size, 1024))
