@@ -9,10 +9,11 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str], replace: bool = True) -> Iterator[BinaryIO]:
     """Write beside `path` and take its name only on success, so an earlier file survives any failure.
 
-    As with a plain write, a link is followed and an earlier file's permissions are kept.
+    As with a plain write, a link is followed and an earlier file's permissions are kept. Without `replace`,
+    an earlier file stays, and what was written is dropped.
     """
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{final.name[:50]}.{os.urandom(6).hex()}.partial")
@@ -23,7 +24,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, final)
+        with suppress(FileExistsError):
+            (os.replace if replace else os.link)(partial, final)
     except OSError as error:
         if error.filename == os.fspath(partial):  # a name that the caller never gave
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None

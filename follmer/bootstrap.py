@@ -10,6 +10,7 @@ from follmer.engine.backends import Options
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
 from follmer.estimator import FollmerRegressor
+from follmer.jobs.cluster import workers_of
 from follmer.progress import progress_bar
 from follmer.replicates import Replicates
 from follmer.train.bootstrap import Plan, bootstrap_model
@@ -55,15 +56,16 @@ class DeepBootstrap(RegressorMixin, BaseEstimator, Replicates):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, client: Any = None) -> Self:
+        """With a Dask `client`, or a scheduler's address, its workers train the replicates."""
         estimator = self._estimator()
         settings = estimator._settings()
         plan = Plan(self.n_replicates, self.procedure, self.warm_start, self.checkpoint)
         data = estimator._training_set(X, y, sample_weight, None, target_means=False)
         random_state = estimator.random_state if self.random_state is None else self.random_state
         seed = resumable_seed(self.checkpoint, random_state)
-        with progress_bar(bool(self.verbose or estimator.verbose)) as progress:
-            self.model_ = bootstrap_model(data, settings, plan, seed, progress)
+        with workers_of(client) as workers, progress_bar(bool(self.verbose or estimator.verbose)) as progress:
+            self.model_ = bootstrap_model(data, settings, plan, seed, progress, workers)
         return self
 
     def _estimator(self) -> FollmerRegressor:

@@ -1,6 +1,7 @@
 """A fitted model's methods. Loading one and using it on the CPU imports neither torch nor scikit-learn."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from follmer.engine import sampling
 from follmer.engine.backends import Options, Running, chosen_options
 from follmer.engine.container import holds_images
+from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model, save_model
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
@@ -157,6 +159,66 @@ class Predictor:
 
             write_report(found, model, report)
         return found
+
+    def sample_to(
+        self,
+        conditions: Path,
+        output: Path,
+        n_samples: int = 1000,
+        random_state: Any = None,
+        *,
+        keep: Sequence[str] = (),
+        long: bool = False,
+        client: Any = None,
+        part_rows: int | None = None,
+        **running: Unpack[Running],
+    ) -> None:
+        """As `follmer sample`: stream draws from a table on disk to a file.
+
+        With a Dask `client`, or a scheduler's address, the table is Parquet and `output` is a folder.
+        """
+        from follmer.jobs.run import Files, run_job
+        from follmer.jobs.work import Draws
+
+        files = Files(os.fspath(conditions), os.fspath(output), keep, part_rows=part_rows)
+        work = Draws(whole_number("n_samples", n_samples, 1, MAX_DRAWS), bool(long))
+        run_job(
+            self._fitted(),
+            work,
+            files,
+            chosen_options(self._default_options(), running),
+            random_state,
+            client,
+        )
+
+    def predict_to(
+        self,
+        conditions: Path,
+        output: Path,
+        *,
+        mean: bool = False,
+        quantiles: Any = (),
+        interval: Any = (),
+        exceed: Any = (),
+        keep: Sequence[str] = (),
+        client: Any = None,
+        part_rows: int | None = None,
+        **running: Unpack[Running],
+    ) -> None:
+        """As `follmer predict`, with the files of `sample_to`. Each question takes a number or a list."""
+        from follmer.jobs.run import Files, run_job
+        from follmer.jobs.work import Questions
+
+        model, files = (
+            self._fitted().fitted(),
+            Files(os.fspath(conditions), os.fspath(output), keep, part_rows=part_rows),
+        )
+        quantiles, interval, exceed = (
+            np.ravel(part).astype(float).tolist() for part in (quantiles, interval, exceed)
+        )
+        values = {value: list(range(model.targets)) for value in exceed}
+        asked = Questions.of(bool(mean), quantiles, interval, "auto", intervals.PAPER_DRAWS, values)
+        run_job(model, asked, files, chosen_options(self._default_options(), running), 0, client)
 
     def save(self, path: Path) -> None:
         save_model(self._fitted(), path)

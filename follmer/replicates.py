@@ -87,6 +87,10 @@ class Replicates:
             X, n_samples, random_state, **vars(self._default_options()) | more
         )
 
+    def sample_to(self, *arguments: Any, **more: Any) -> None:
+        """As `Predictor.sample_to`, with each replicate's draws after the fit's."""
+        Predictor(self._fitted()).sample_to(*arguments, **vars(self._default_options()) | more)
+
     def save(self, path: Path) -> None:
         save_model(self._fitted(), path)
 

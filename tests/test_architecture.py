@@ -10,7 +10,7 @@ LAYERS = [
     {"tables"},
     {"engine"},
     {"statistics", "train", "export"},
-    {"reports", "images"},
+    {"reports", "images", "jobs"},
     {"predictor", "replicates"},
     {"estimator", "bootstrap"},
     {"cli", "__init__", "__main__"},

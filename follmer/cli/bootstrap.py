@@ -6,12 +6,13 @@ from typer import Option
 
 from follmer.cli import terminal
 from follmer.cli.confidence import Asking, answer
-from follmer.cli.options import Encoding, Quiet, Seed, TableOutput, TrainPath, check_file_output
+from follmer.cli.options import Encoding, Quiet, Scheduler, Seed, TableOutput, TrainPath, check_file_output
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
 from follmer.engine.backends import Options
 from follmer.engine.modelfile import save_model
 from follmer.errors import FollmerError
+from follmer.jobs.cluster import workers_of
 from follmer.progress import progress_bar
 from follmer.train.bootstrap import PROCEDURES, Plan, bootstrap_model
 from follmer.train.checkpoint import discard, resumable_seed
@@ -42,6 +43,7 @@ def bootstrap(
         ),
     ] = None,
     encoding: Encoding = "utf-8",
+    scheduler: Scheduler = None,
     seed: Seed = None,
     quiet: Quiet = False,
 ) -> None:
@@ -63,8 +65,8 @@ def bootstrap(
 
     seed = resumable_seed(checkpoint, seed)
     try:
-        with progress_bar(terminal.shows_progress(quiet)) as progress:
-            model = bootstrap_model(data, settings, plan, seed, progress)
+        with workers_of(scheduler) as workers, progress_bar(terminal.shows_progress(quiet)) as progress:
+            model = bootstrap_model(data, settings, plan, seed, progress, workers)
     except FollmerError:
         if checkpoint:
             discard(checkpoint, None)
@@ -73,8 +75,7 @@ def bootstrap(
     if save is not None:
         save_model(model, save)
     if rows is not None:
-        answer(
-            model, rows, asking, Options(backend=settings.backend, threads=settings.threads), output, quiet
-        )
+        backend = "auto" if scheduler else settings.backend  # this machine need not have the workers' GPU
+        answer(model, rows, asking, Options(backend=backend, threads=settings.threads), output, quiet)
     if checkpoint:
         discard(checkpoint, model.record["bootstrap"]["checkpoint"])

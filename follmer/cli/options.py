@@ -15,7 +15,7 @@ from follmer.tables.writer import check_output_path
 
 Value = TypeVar("Value")
 
-TABLE_FORMATS = "CSV or TSV (gzipped too), Parquet, xlsx, .npy, or - for standard input"
+TABLE_FORMATS = "CSV or TSV (gzipped too), Parquet (a folder too), xlsx, .npy, or - for standard input"
 RUNNING_PANEL = "How it runs"
 
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file.")]
@@ -69,6 +69,14 @@ ClosingStep = Annotated[
         help="Without it, the papers' solvers stop short of the data, as printed.",
         rich_help_panel=RUNNING_PANEL,
     ),
+]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.", rich_help_panel=RUNNING_PANEL),
+]
+PartRows = Annotated[
+    int | None,
+    Option(metavar="N", help="With --scheduler, the most rows in a part.", rich_help_panel=RUNNING_PANEL),
 ]
 Precision = Annotated[
     str,

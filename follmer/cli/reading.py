@@ -11,7 +11,7 @@ from follmer.engine.model import Model
 from follmer.errors import FollmerError
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import counted
-from follmer.tables.reader import TableStream, open_table
+from follmer.tables.reader import open_table
 from follmer.tables.training import numeric_targets, split_columns
 
 
@@ -26,17 +26,9 @@ def read_whole(
     with open_table(path, encoding, [*needed, *features]) as table:
         find_columns(table.names, needed)  # a misspelt name should not have to wait for a long read
         whole = pa.concat_tables(table.batches(sys.maxsize))
-    if answered_by_row:
-        warn_of_blank_rows(table)
+    for notice in table.blank_row_notices() if answered_by_row else ():
+        terminal.warn(notice)
     return whole
-
-
-def warn_of_blank_rows(table: TableStream) -> None:
-    if blank := table.skipped.rows:
-        terminal.warn(
-            f"Skipped {counted(blank, 'blank row')}, so the output has that many fewer. "
-            "Use --keep with an id column to line the rows up."
-        )
 
 
 def read_held_out(

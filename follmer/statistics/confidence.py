@@ -147,7 +147,7 @@ def order_statistic(values: np.ndarray, level: float) -> np.ndarray:
 
 
 def band_peaks(departures: np.ndarray) -> np.ndarray:
-    """Each replicate's largest departure over the others' root mean square, as the estimate's error would be."""
+    """Each replicate's largest departure, over the others' root mean square as the real error would be."""
     squares = departures**2
     others = (squares.sum(axis=0) - squares) / (len(squares) - 1)
     # Where one replicate alone departs, as a whole number's quantile may, it is measured against them all.

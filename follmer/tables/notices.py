@@ -51,9 +51,17 @@ class Notices:
     def missing(self, column: str, rows: np.ndarray) -> None:
         self._note(_MISSING, column, rows)
 
-    def _note(self, message: str, column: str, rows: np.ndarray) -> None:
+    def absorb(self, other: "Notices") -> None:
+        """Add what was heard in another part of the table."""
+        for column, (count, values) in other._unseen.items():
+            self.unseen(column, count, values)
+        for (message, column), (count, rows) in other._odd.items():
+            self._note(message, column, np.array(rows), count)
+
+    def _note(self, message: str, column: str, rows: np.ndarray, total: int | None = None) -> None:
         count, examples = self._odd.get((message, column), (0, []))
-        self._odd[message, column] = count + len(rows), [*examples, *rows[:_SHOWN].tolist()][:_SHOWN]
+        first = sorted([*examples, *rows[:_SHOWN].tolist()])[:_SHOWN]
+        self._odd[message, column] = count + (total or len(rows)), first
 
     def messages(self) -> list[str]:
         return [

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -24,6 +24,7 @@ from follmer.errors import FollmerError
 from follmer.tables import rows as text_rows
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
 from follmer.tables.frames import DECIMAL_COMMA, POSITIONAL, as_frame, check_column_count
+from follmer.tables.notices import counted
 from follmer.tables.rows import Row, Skipped
 
 _BATCH_CELLS = 2_000_000
@@ -39,12 +40,20 @@ class TableStream:
     _columns: Callable[[int], Iterator[list[pa.Array]]]
     _metadata: dict[bytes, bytes]
 
-    def batches(self, rows_per_batch: int) -> Iterator[pa.Table]:
+    def batches(self, rows_per_batch: int) -> Generator[pa.Table, None, None]:
         """The rows in order, at most `rows_per_batch` at a time. No rows come as one empty batch."""
         size = max(1, min(rows_per_batch, _BATCH_CELLS // len(self.names)))
-        with _explained(self._label):
+        with explained(self._label):
             for columns in self._columns(size):
                 yield pa.Table.from_arrays(columns, self.names, metadata=self._metadata)
+
+    def blank_row_notices(self) -> list[str]:
+        """For a table that is answered row by row, once it has been read."""
+        blank = self.skipped.rows
+        return [
+            f"Skipped {counted(blank, 'blank row')}, so the output has that many fewer. "
+            "Use --keep with an id column to line the rows up."
+        ] * (blank > 0)
 
 
 # A format's names, row count, batches of columns and metadata.
@@ -62,16 +71,16 @@ def open_table(
 ) -> Iterator[TableStream]:
     """Delimited text (gzipped too), Parquet, xlsx or .npy, told apart by content. "-" is standard input.
 
-    `expected` column names tell the header from a title of the same width.
+    A folder is a Parquet data set. `expected` column names tell the header from a title of the same width.
     """
     name = os.fspath(path)
     label = "standard input" if name == "-" else name
     skipped = Skipped()
     with ExitStack() as stack:
-        with _explained(label):
+        with explained(label):
             if name == "-":
                 name = _spooled(sys.stdin.buffer, stack)
-            elif not os.path.isfile(name):  # a pipe can be read only once
+            elif not (os.path.isfile(name) or os.path.isdir(name)):  # a pipe can be read only once
                 name = _spooled(stack.enter_context(open(name, "rb")), stack)
             names, rows, columns, metadata = _open(os.path.abspath(name), encoding, expected, stack, skipped)
             check_column_count(len(names))
@@ -81,7 +90,7 @@ def open_table(
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def explained(label: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
@@ -103,6 +112,8 @@ def _spooled(source: IO[Any], stack: ExitStack) -> str:
 
 
 def _open(path: str, encoding: str, expected: Sequence[str], stack: ExitStack, skipped: Skipped) -> _Source:
+    if os.path.isdir(path):
+        return _folder(path)
     with open(path, "rb") as file:
         start = file.read(8)
     if start.startswith(b"PAR1\x15"):
@@ -165,9 +176,11 @@ class _Refused(ValueError):
 def _parquet(path: str) -> _Source:
     import pyarrow.parquet as pq
 
+    from follmer.tables.dataset import is_index
+
     with pq.ParquetFile(path) as file:  # DuckDB would rename duplicates, and hide them
         schema, rows = file.schema_arrow, file.metadata.num_rows
-    wanted = [at for at, name in enumerate(schema.names) if not name.startswith("__index_level_")]
+    wanted = [at for at, name in enumerate(schema.names) if not is_index(name)]
 
     def stored(size: int) -> Iterator[list[pa.Array]]:
         if not rows:
@@ -183,6 +196,19 @@ def _parquet(path: str) -> _Source:
             yield [_as_saved(batch[at], schema.field(at).type) for at in wanted]
 
     return [schema.names[at] for at in wanted], rows, columns, {}
+
+
+def _folder(path: str) -> _Source:
+    from follmer.tables.dataset import open_dataset, read_part
+
+    dataset = open_dataset(path)
+
+    def columns(size: int) -> Iterator[list[pa.Array]]:
+        for part in dataset.parts(sys.maxsize):
+            for batch in read_part(part, dataset.schema, size):
+                yield [column.chunk(0) for column in batch.columns]
+
+    return dataset.schema.names, sum(dataset.files.values()), columns, {}
 
 
 def _as_saved(column: pa.Array, saved: pa.DataType) -> pa.Array:

@@ -21,7 +21,7 @@ from follmer.errors import FollmerError
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy, whole
 from follmer.tables.limits import MAX_OUTPUT_COLUMNS
 
-_SUFFIXES = (".parquet", ".csv", ".tsv", ".npy")
+SUFFIXES = (".parquet", ".csv", ".tsv", ".npy")
 _PIECE_CELLS = 1_000_000
 _ROW_GROUP_BYTES = 64 << 20  # Parquet's footer, which stays in memory, grows with the count of row groups
 _NPY_HEADER_BYTES = 128
@@ -42,10 +42,19 @@ def check_output_path(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         raise FollmerError(f"Cannot write {path}: the folder {folder} is read-only.")
     if os.path.exists(Path(path)) and not os.path.isfile(path):
         raise FollmerError(f"Cannot write {path}: it is a folder or a device, not a file.")
+    check_not_an_input(path, inputs)
+
+
+def check_not_an_input(path: PathLike, inputs: Iterable[PathLike]) -> None:
     for source in inputs:
-        same = False
+        # A file inside a Parquet data set is a part of it.
+        same = (
+            os.fspath(path) != "-"
+            and os.path.isdir(source)
+            and Path(path).resolve().is_relative_to(Path(source).resolve())
+        )
         with suppress(OSError):
-            same = os.path.samestat(os.stat(path), os.stat(0 if os.fspath(source) == "-" else source))
+            same |= os.path.samestat(os.stat(path), os.stat(0 if os.fspath(source) == "-" else source))
         if same:
             raise FollmerError(
                 f"The output {path} is also an input, and would be overwritten. Choose another."
@@ -54,18 +63,18 @@ def check_output_path(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
 
 def check_table_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """As `check_output_path`, and refuse a name that gives no table format."""
-    if os.fspath(path) != "-" and Path(path).suffix.lower() not in _SUFFIXES:
-        raise FollmerError(f"Cannot tell the format of {path}. End its name with {', '.join(_SUFFIXES)}.")
+    if os.fspath(path) != "-" and Path(path).suffix.lower() not in SUFFIXES:
+        raise FollmerError(f"Cannot tell the format of {path}. End its name with {', '.join(SUFFIXES)}.")
     check_output_path(path, inputs)
 
 
 @contextmanager
-def open_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Output]:
-    """The format follows the suffix. "-" is CSV on standard output."""
+def open_output(path: PathLike, inputs: Iterable[PathLike] = (), first_row: int = 0) -> Iterator[Output]:
+    """The format follows the suffix. "-" is CSV on standard output. The long form counts from `first_row`."""
     if os.fspath(path) == "-":
         sys.stdout.flush()
         with _delimited(sys.stdout.buffer, ",") as append:
-            yield Output(append, False)
+            yield Output(append, False, first_row)
         return
     check_table_output(path, inputs)
     suffix = Path(path).suffix.lower()
@@ -77,14 +86,14 @@ def open_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Out
         else:
             sink = _delimited(file, "\t" if suffix == ".tsv" else ",")
         with sink as append:
-            yield Output(append, suffix == ".npy")
+            yield Output(append, suffix == ".npy", first_row)
 
 
 class Output:
     """Takes consecutive batches of rows. The caller may reuse its arrays once a call returns."""
 
-    def __init__(self, append: Callable[[Any], None], bare_array: bool) -> None:
-        self._append, self._bare_array, self._rows = append, bare_array, 0
+    def __init__(self, append: Callable[[Any], None], bare_array: bool, first_row: int) -> None:
+        self._append, self._bare_array, self._rows = append, bare_array, first_row
 
     def write(self, columns: Mapping[str, np.ndarray], kept: pa.Table | None = None) -> None:
         """The kept columns, then `columns`, each (rows,). A .npy file is (rows, columns)."""

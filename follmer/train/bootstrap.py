@@ -21,8 +21,9 @@ from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
 from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import training_backend
-from follmer.train.replicates import retrain
+from follmer.train.replicates import Retrained, retrain
 from follmer.train.settings import Progress, Settings, silent
+from follmer.train.workers import IN_TURN, Workers
 
 PROCEDURES = ("default", "paper")
 MAX_REPLICATES = 100_000
@@ -48,7 +49,12 @@ class Plan:
 
 
 def bootstrap_model(
-    data: TrainingSet, settings: Settings, plan: Plan, seed: int, progress: Progress = silent
+    data: TrainingSet,
+    settings: Settings,
+    plan: Plan,
+    seed: int,
+    progress: Progress = silent,
+    workers: Workers = IN_TURN,
 ) -> Model:
     """`data` must be prepared without target means. Replicate 0 of the result is the fit to it."""
     if data.groups is not None:
@@ -57,25 +63,37 @@ def bootstrap_model(
             "intervals would be too narrow; reduce each group to one row first"
         )
     paper = plan.procedure == "paper"
-    fit = (_paper_fit if paper else partial(fit_stages, undersmooth=True))(data, settings, seed, progress)
-    warm_start = plan.warm_start and not paper
+    # The client of a cluster need not have its GPU.
+    here = (
+        replace(settings, backend="auto")
+        if settings.backend == "triton" and workers is not IN_TURN
+        else settings
+    )
+    fit = (_paper_fit if paper else partial(fit_stages, undersmooth=True))(data, here, seed, progress)
+    warm_start, settings = (
+        plan.warm_start and not paper,
+        replace(settings, threads=workers.threads(settings.threads)),
+    )
     # Back ends round differently, so one serves all groups, however few replicates the last one holds.
     folds = fit.model.location_scale.folds if fit.model.location_scale else 1
-    settings = replace(settings, backend=training_backend(settings, plan.replicates * folds))
+    ((_, backend),) = workers.map(training_backend, settings, [plan.replicates * folds])
+    settings = replace(settings, backend=backend)
+    shared = replace(fit, threads=settings.threads), data, settings, seed, warm_start
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
     finished: dict[int, Model] = {}
     for attempt in range(_ATTEMPTS):
         shift = attempt * MAX_REPLICATES
         wanted = [number + shift for number in range(1, plan.replicates + 1) if number not in finished]
         found = {number: model for number in wanted if (model := checkpoint.read(number))}
-        waiting, size = [number for number in wanted if number not in found], _group_size(fit, data, settings)
-        for start in range(0, len(waiting), size):
-            progress("replicates", (len(finished) + len(found)) / plan.replicates)
-            group = waiting[start : start + size]
-            retrained = retrain(fit, data, settings, seed, group, warm_start)
+        waiting = [number for number in wanted if number not in found]
+        size = max(1, min(_group_size(fit, data, settings), -(-len(waiting) // workers.slots)))
+        groups = [waiting[start : start + size] for start in range(0, len(waiting), size)]
+        progress("replicates", (len(finished) + len(found)) / plan.replicates)
+        for group, retrained in workers.map(_retrain_group, shared, groups) if groups else ():
             for place in np.flatnonzero(~retrained.diverged).tolist():
                 found[group[place]] = retrained.model.select(place)
                 checkpoint.write(group[place], found[group[place]])
+            progress("replicates", (len(finished) + len(found)) / plan.replicates)
         if found:
             finished = without_strays(
                 fit.model, finished | {n - shift: m for n, m in found.items()}, data.features
@@ -95,6 +113,11 @@ def bootstrap_model(
         "checkpoint": checkpoint.name,
     }
     return replace(model, record=model.record | {"bootstrap": summary})
+
+
+def _retrain_group(shared: tuple[Fit, TrainingSet, Settings, int, bool], numbers: list[int]) -> Retrained:
+    fit, data, settings, seed, warm_start = shared
+    return retrain(fit, data, settings, seed, numbers, warm_start)
 
 
 def without_strays(fitted: Model, replicates: dict[int, Model], features: np.ndarray) -> dict[int, Model]:

@@ -34,6 +34,7 @@ _DIVERGED = 10.0  # a replicate's loss on its own data, over the fit's loss on t
 _WARM_STEPS, _WARM_PASSES = 400, 2  # a warm start takes whichever is longer
 # Relative to the fit's rate. The location's is high enough to shake the weights loose from the real data.
 _WARM_RATES = {Loss.CRPS: 2.25, Loss.FIELD: 0.3}
+_RELAXED_BOOST = 1.5  # a relaxed fit had no penalties, so the data moved more of its weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,8 @@ def _repeat(
     a_pass = steps_a_pass(lesson)
     warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * a_pass))
     if warm_start and rounds[-1][0].stop > warm_steps:
-        runs = [_warm_run(lesson, rounds[0][1], warm_steps, warm_steps / a_pass)]
+        taught, boost = (unpenalised(lesson), _RELAXED_BOOST) if stage.relaxation else (lesson, 1.0)
+        runs = [_warm_run(taught, boost * rounds[0][1], warm_steps, warm_steps / a_pass)]
     else:
         start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))
         runs = [(lesson, rounds)] + [(unpenalised(lesson), list(stage.relaxation))] * bool(stage.relaxation)

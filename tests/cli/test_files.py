@@ -65,7 +65,7 @@ def test_kept_text_is_unchanged_unless_it_is_a_formula(follmer):
 
 @pytest.mark.parametrize("command", [SAMPLE, "predict model --quiet"])
 def test_odd_cells_are_told_once_and_change_no_other_row(follmer, monkeypatch, command):
-    monkeypatch.setattr("follmer.cli.streaming._BATCH_ROWS", 8)
+    monkeypatch.setattr("follmer.jobs.streaming._BATCH_ROWS", 8)
     rows = read_csv("rows.csv")
     rows.loc[[1, 20, 39], "Body Mass"] = np.inf, 1e30, -np.inf
     rows.loc[[5, 30], "region"] = "west"
@@ -100,7 +100,7 @@ def test_a_first_decimal_on_row_50000_is_a_number(follmer):
 def test_a_bad_cell_is_named_and_nothing_is_written(
     attempt, folder, monkeypatch, command, row, line, phrases
 ):
-    monkeypatch.setattr("follmer.cli.streaming._BATCH_ROWS", 100)
+    monkeypatch.setattr("follmer.jobs.streaming._BATCH_ROWS", 100)
     lines = people(1000, 0).to_csv(index=False).splitlines()
     lines[row] = line
     Path("t.csv").write_text("\n".join(lines))

@@ -15,8 +15,8 @@ from tests.cli.running import people, read_csv, true_mean
 
 @pytest.fixture(params=[1 << 20, 50, 4], ids=["whole", "pieces", "parts of a row"])
 def any_pieces(request, monkeypatch):
-    monkeypatch.setattr("follmer.cli.sample.PIECE_VALUES", request.param)
-    monkeypatch.setattr("follmer.cli.streaming._BATCH_ROWS", min(request.param * 4, 65_536))
+    monkeypatch.setattr("follmer.jobs.work.PIECE_VALUES", request.param)
+    monkeypatch.setattr("follmer.jobs.streaming._BATCH_ROWS", min(request.param * 4, 65_536))
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_a_table_of_no_rows_gives_no_rows(follmer, any_pieces):
 
 @pytest.mark.parametrize(("rows", "draws"), [(1, 8_000_000), (8000, 1000)])
 def test_memory_is_bounded_for_many_draws_and_for_many_rows(follmer, monkeypatch, rows, draws):
-    monkeypatch.setattr("follmer.cli.sample.PIECE_VALUES", 1 << 17)
+    monkeypatch.setattr("follmer.jobs.work.PIECE_VALUES", 1 << 17)
     people(rows, 0).to_parquet("t.parquet")
     follmer("sample model t.parquet -n 1 -o d.npy")  # imports are not what is weighed
     tracemalloc.start()

@@ -11,7 +11,7 @@ NOISE = 0.1
 
 
 def blobs(rows, seed):
-    """5 × 7 colour images: red and green are the two features, and blue is one number shared by all pixels."""
+    """5 × 7 colour images: red and green are the two features, and blue is one number for all pixels."""
     rng = np.random.default_rng(seed)
     X = rng.uniform(-1, 1, (rows, 2))
     colours = np.column_stack([X, rng.standard_normal(rows)])

@@ -21,7 +21,7 @@ LEFT = np.indices((8, 8))[1] < 4
         (LABELS, np.zeros((6, 3, 8, 8)), None, "channels first"),
         (LABELS[:2], [np.zeros((8, 8)), np.zeros((8, 9))], None, "one size"),
         (LABELS, IMAGES.astype(str), None, "must hold numbers"),
-        (LABELS, np.where(IMAGES == IMAGES[4, 0, 0], np.inf, IMAGES), None, "NaN or infinity, in row 5"),
+        (LABELS, np.where(IMAGES[4, 0, 0] == IMAGES, np.inf, IMAGES), None, "NaN or infinity, in row 5"),
         (LABELS[:1], IMAGES[:1], None, "at least 2"),
         (LABELS[:5], IMAGES, None, "6 images, but"),
         ([0, 1, np.nan, 1, 0, 1], IMAGES, None, "no label in row 3"),

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.cli.streaming import Piece
 from follmer.engine.backends import Options, prepared
 from follmer.engine.model import Model
 from follmer.engine.sampling import condition
+from follmer.jobs.streaming import Piece
 from follmer.kernels.contract import Batch
 from follmer.kernels.noise import Stream, stream_keys
 

@@ -1,0 +1,158 @@
+"""The description of a job. A local run does it for the whole table, and a worker for one part.
+
+Noise is keyed by a row's number in the whole table, so the two give the same result.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from follmer.engine import sampling
+from follmer.engine.backends import Options
+from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.model import Model
+from follmer.errors import FollmerError
+from follmer.jobs.long_rows import draw_in_parts
+from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
+from follmer.statistics import intervals, probabilities, summaries
+from follmer.tables.notices import Notices
+from follmer.tables.writer import Output, open_output
+
+PIECE_VALUES = 1 << 20  # 8 MB
+_PIECE_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Draws:
+    draws: int
+    long: bool = False
+
+    def values_a_row(self, model: Model, options: Options) -> int:
+        return (
+            model.replicates * whole_number("the number of draws", self.draws, 1, MAX_DRAWS) * model.targets
+        )
+
+    def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
+        """Yields how far through the table it has come."""
+        model, draws = job.model, self.draws
+        names, shape = model.response.names, (model.replicates * draws, model.targets)
+        # Writing no rows shows whether the format can take them, before any work.
+        opening = next(pieces)
+        out.write_draws(np.empty((0, *shape)), names, opening.cut(0, 0).kept, self.long)
+        pieces = chain([opening], pieces)
+        if math.prod(shape) > PIECE_VALUES:
+            for row, first, part in draw_in_parts(model, pieces, draws, job.seed, job.options, PIECE_VALUES):
+                behind(out.write_part, part, first, shape[0], names, row.kept)
+                yield row.first_row + (first + len(part)) / shape[0]
+            return
+        for piece in pieces:
+            drawn = sampling.sample(
+                model, piece.features, draws, job.seed, job.options, first_row=piece.first_row
+            )
+            behind(out.write_draws, drawn.swapaxes(0, 1).reshape(-1, *shape), names, piece.kept, self.long)
+            yield piece.first_row + len(piece)
+
+
+@dataclass(frozen=True)
+class Questions:
+    mean: bool
+    quantiles: list[float]
+    intervals: list[float]
+    method: str
+    draws: int  # behind a Student-t interval
+    thresholds: dict[float, list[int]]  # the targets that each is asked of
+
+    @staticmethod
+    def of(
+        mean: bool, quantiles: Iterable[float], levels: Iterable[float], method: str, draws: int,
+        thresholds: dict[float, list[int]],
+    ) -> "Questions":  # fmt: skip
+        """The mean is the default, if nothing else is asked."""
+        quantiles, levels = (list(dict.fromkeys(given)) for given in (quantiles, levels))
+        quantiles, levels = (
+            given and summaries.checked_levels(given).tolist() for given in (quantiles, levels)
+        )
+        for value in thresholds:
+            if not math.isfinite(value):
+                raise FollmerError(f"a value to exceed must be finite, not {value}")
+        return Questions(
+            mean or not (quantiles or levels or thresholds), quantiles, levels, method, draws, thresholds
+        )
+
+    def values_a_row(self, model: Model, options: Options) -> int:
+        """Asking about one made-up row also shows whatever is wrong with the questions."""
+        return len(
+            self._answers(model, Piece(0, np.zeros((1, model.encoder.width), np.float32), None), 0, options)
+        )
+
+    def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
+        for piece in pieces:
+            behind(out.write, self._answers(job.model, piece, job.seed, job.options), piece.kept)
+            yield piece.first_row + len(piece)
+
+    def _answers(self, model: Model, piece: Piece, seed: int, options: Options) -> dict[str, np.ndarray]:
+        """The output's columns, target by target."""
+        features, found, skipped = piece.features, {}, set()  # by label, (rows, targets)
+        if self.mean:
+            found["mean"] = summaries.mean(model, features, options)[0]
+        if self.quantiles:
+            values = summaries.quantiles(model, features, self.quantiles, options)[0]
+            found |= {f"q{_label(level)}": values[:, at] for at, level in enumerate(self.quantiles)}
+        for level in self.intervals:
+            ends = intervals.interval(
+                model,
+                features,
+                level,
+                self.method,
+                options,
+                draws=self.draws,
+                seed=seed,
+                first_row=piece.first_row,
+            )[0]
+            found |= {f"lower_{_label(level)}": ends[:, 0], f"upper_{_label(level)}": ends[:, 1]}
+        for value, targets in self.thresholds.items():
+            label, y = f"p_above_{_label(value)}", np.full((len(piece), model.targets), value)
+            found[label] = probabilities.exceedance(model, features, y, options)[0]
+            skipped |= {(label, target) for target in range(model.targets) if target not in targets}
+        return {
+            f"{name}_{label}": values[:, target]
+            for target, name in enumerate(model.response.names)
+            for label, values in found.items()
+            if (label, target) not in skipped
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    model: Model
+    work: Draws | Questions
+    seed: int
+    options: Options
+    keep: tuple[str, ...]  # columns to carry to the output
+    values_a_row: int
+
+    def run(
+        self, batches: Iterable[pa.Table], output: str, first_row: int = 0,
+        advance: Callable[[float], None] = lambda rows: None,
+    ) -> Notices:  # fmt: skip
+        """Write the results for these rows to one file, and return what was odd about them."""
+        notices, size = Notices(), max(1, PIECE_VALUES // self.values_a_row)
+        size = min(size, _PIECE_ROWS) if isinstance(self.work, Questions) else size
+        with (
+            closing(encoded_pieces(self.model, batches, self.keep, size, notices, first_row)) as pieces,
+            open_output(output, first_row=first_row) as out,
+            writing_behind(output) as behind,
+        ):
+            for rows in self.work.write(self, pieces, out, behind):
+                advance(rows)
+        return notices
+
+
+def _label(number: float) -> str:
+    """Every digit, so that two numbers never share a column."""
+    return repr(number).removesuffix(".0")
