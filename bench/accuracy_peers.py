@@ -1,10 +1,11 @@
 """Other libraries on one UCI split. It needs only numpy and the library, so it runs in any environment.
 
-python -m bench.accuracy_peers DATA PEER SET OUT.npz
+python -m bench.accuracy_peers DATA PEER SET OUT.npz|speed
 """
 
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from importlib import import_module
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from bench.problems import uci_split
 
-DRAWS = 200
+DRAWS, SPEED_DRAWS = 200, 1000
+_TREEFFUSER_ROWS = 4  # timed; all rows would take it most of an hour
 
-Sampler = Callable[[np.ndarray], np.ndarray]  # from test rows to (rows, DRAWS)
+Sampler = Callable[[np.ndarray, int], np.ndarray]  # from test rows and a count to (rows, draws)
 
 
 def treeffuser(X: np.ndarray, y: np.ndarray) -> Sampler:
@@ -22,21 +24,21 @@ def treeffuser(X: np.ndarray, y: np.ndarray) -> Sampler:
 
     model = Treeffuser(seed=0, n_jobs=1)
     model.fit(X, y)
-    return lambda rows: model.sample(rows, n_samples=DRAWS, n_parallel=50, seed=0).reshape(DRAWS, -1).T
+    return lambda rows, n: model.sample(rows, n_samples=n, n_parallel=n, seed=0).reshape(n, -1).T
 
 
 def ngboost(X: np.ndarray, y: np.ndarray) -> Sampler:
     from ngboost import NGBRegressor
 
     model = NGBRegressor(random_state=0, verbose=False).fit(X, y)
-    return lambda rows: model.pred_dist(rows).sample(DRAWS).T
+    return lambda rows, n: model.pred_dist(rows).sample(n).T
 
 
 def quantile_forest(X: np.ndarray, y: np.ndarray) -> Sampler:
     from quantile_forest import RandomForestQuantileRegressor
 
     model = RandomForestQuantileRegressor(random_state=0).fit(X, y)
-    return lambda rows: model.predict(rows, quantiles=((np.arange(DRAWS) + 0.5) / DRAWS).tolist())
+    return lambda rows, n: model.predict(rows, quantiles=((np.arange(n) + 0.5) / n).tolist())
 
 
 def engression(X: np.ndarray, y: np.ndarray) -> Sampler:
@@ -54,7 +56,7 @@ def engression(X: np.ndarray, y: np.ndarray) -> Sampler:
     model = engression(
         tensor(X[:, varied]), tensor(y[:, None]), lr=3e-3, num_layer=3, num_epochs=1000, verbose=False
     )
-    return lambda rows: model.sample(tensor(rows[:, varied]), sample_size=DRAWS)[:, 0].numpy()
+    return lambda rows, n: model.sample(tensor(rows[:, varied]), sample_size=n)[:, 0].numpy()
 
 
 PEERS = {
@@ -71,4 +73,9 @@ if __name__ == "__main__":
     import_module(PEERS[peer].__name__)  # not part of the fit's time
     start = time.process_time()
     sample = PEERS[peer](X, y)
-    np.savez(out, seconds=time.process_time() - start, draws=sample(test_rows))
+    if out == "speed":
+        rows, repeats = (test_rows[:_TREEFFUSER_ROWS], 1) if peer == "Treeffuser" else (test_rows, 3)
+        seconds = min(timeit.repeat(lambda: sample(rows, SPEED_DRAWS), number=1, repeat=repeats))
+        print(len(rows) * SPEED_DRAWS / seconds)
+    else:
+        np.savez(out, seconds=time.process_time() - start, draws=sample(test_rows, DRAWS))

@@ -22,7 +22,8 @@ from bench.report import DOCS, Record, judged, markdown, publish
 from follmer import ImageFlow, load
 from follmer.images.grid import write_grid
 
-IMAGES, INPAINTING_STEPS, TIMED_IMAGES, PAPER_STEPS = 10_000, 8000, 512, 100
+IMAGES, TIMED_IMAGES, PAPER_STEPS = 10_000, 512, 100
+CLASS_STEPS, INPAINTING_STEPS = 20_000, 5000
 SDE = {"solver": "euler-maruyama", "steps": 19}  # 20 evaluations, with the closing step
 # By the share that is hidden: the observed pixels, and the paper's distance for the ODE.
 _DOWN, _ACROSS = np.indices((28, 28)) >= 14
@@ -35,7 +36,7 @@ def trained(name: str, cache: Path, x: np.ndarray, y: np.ndarray) -> tuple[Any, 
     masks = np.stack([mask for mask, _ in MASKS.values()])[np.arange(len(x)) % len(MASKS)]
     common = {"random_state": 0, "checkpoint": cache / f"{name}.parts"}
     recipes: dict[str, Callable[[], Any]] = {
-        "class": lambda: ImageFlow(**common).fit(y, x),
+        "class": lambda: ImageFlow(max_steps=CLASS_STEPS, **common).fit(y, x),
         "inpainting": lambda: ImageFlow(max_steps=INPAINTING_STEPS, **common).fit(None, x, mask=masks),
         "generator": lambda: load(cache / "class.follmer").distill(random_state=0),
     }

@@ -116,7 +116,7 @@ def host_loop(model: Model, path: Path, threads: int) -> Callable:
             features = model.encoder.encode(X[rows])
             summary = summarise(features)
             inputs = np.empty((len(features) * draws, model.field.inputs), np.float32)
-            inputs[:, 3:] = stack.conditions(features, summary[None])[0].repeat(draws, axis=0)
+            inputs[:, 3:] = stack.finish(features, summary[None], model.response)[0][0].repeat(draws, axis=0)
             z = rng.standard_normal(len(inputs), np.float32) if noise is None else noise[rows].ravel()
             m = 0.0
             for t, sigma, _, b, c, *_ in table:

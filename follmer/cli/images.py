@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def fit(
     if len(training.target) > 1:
         raise FollmerError("--target names the one array of images")
     checkpoint = own.checkpoint or f"{output}.parts"
-    settings = ImageSettings(**shared | changed(own) | {"checkpoint": checkpoint})
+    settings = replace(ImageSettings(**shared, **changed(own)), checkpoint=checkpoint)
     limit_torch_threads("torch", training.threads)
     with archive.opened(train) as stored:
         images, mask = archive.named(stored, training.target[0]), _mask(stored, arrays, arrays.given is None)

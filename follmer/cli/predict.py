@@ -25,7 +25,7 @@ from follmer.jobs.run import Files, run_job
 from follmer.jobs.work import Questions
 from follmer.statistics import intervals
 from follmer.tables.notices import counted
-from follmer.tables.writer import check_not_an_input
+from follmer.tables.writer import check_table_output
 
 
 def predict(
@@ -64,7 +64,8 @@ def predict(
     quiet: Quiet = False,
 ) -> None:
     """Give each row's mean, quantiles, intervals or chances of exceeding a value."""
-    check_not_an_input(output, [path])
+    if scheduler is None:
+        check_table_output(output, [path, conditions])
     if method != "auto" and not interval:
         raise FollmerError("--method chooses the kind of interval, so it needs --interval, such as 0.9")
     options, model = running.options(), load_model(path).fitted()

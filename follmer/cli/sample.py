@@ -1,5 +1,6 @@
 """`follmer sample`."""
 
+import os
 import time
 from typing import Annotated
 
@@ -27,7 +28,7 @@ from follmer.engine.sampling import resolve_seed
 from follmer.jobs.run import Files, run_job
 from follmer.jobs.work import Draws
 from follmer.tables.notices import counted
-from follmer.tables.writer import check_not_an_input
+from follmer.tables.writer import check_table_output
 
 _TABLE_DRAWS, _IMAGE_DRAWS = 1000, 8
 
@@ -52,7 +53,7 @@ def sample(
 ) -> None:
     """Draw responses for each row of a table, streaming them to a file."""
     start = time.perf_counter()
-    options, of_images = running.options(), holds_images(path)
+    options, of_images = running.options(), os.path.isfile(path) and holds_images(path)
     usual = _IMAGE_DRAWS if of_images else _TABLE_DRAWS
     draws = whole_number("the number of draws", usual if draws is None else draws, 1, MAX_DRAWS)
     if of_images:
@@ -63,7 +64,8 @@ def sample(
             path, conditions, output, arrays, draws, resolve_seed(seed), options, encoding, quiet
         )
     refuse(changed(arrays), "images")
-    check_not_an_input(output, [path])
+    if scheduler is None:
+        check_table_output(output, [path, conditions])
     model, files = load_model(path), Files(conditions, output, keep or (), encoding, part_rows)
     done = run_job(
         model, Draws(draws, long), files, options, seed, scheduler, terminal.shows_progress(quiet, output)

@@ -14,6 +14,7 @@ from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.contract import BackendUnavailable, Flow, Sampler, Transform
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
+from follmer.kernels.cpu.interpolation import InterpolatingSampler, nodes_for
 from follmer.kernels.cpu.sampler import CpuSampler
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
@@ -115,23 +116,35 @@ def fall_back(backend: str, reason: BackendUnavailable) -> None:
     warnings.warn(f"using the CPU, since the GPU cannot be used: {reason}", FollmerWarning, stacklevel=2)
 
 
-def prepared(model: Model, options: Options, latent: bool = False) -> tuple[Flow, Sampler]:
-    """The model's flow and its sampler. With `latent`, no point mass, rounding or bound is applied."""
-    kept = _prepared.setdefault(model, {})
-    found = kept.get((options, latent))
+def prepared(model: Model, options: Options, latent: bool = False, draws: int = 0) -> tuple[Flow, Sampler]:
+    """The model's flow and its sampler. With `latent`, no point mass, rounding or bound is applied.
+
+    `draws` is the count for each row, where the sampler makes their noise. With many it may interpolate.
+    """
+    kept, key = _prepared.setdefault(model, {}), (options, latent, nodes_for(draws))
+    found = kept.get(key)
     if found is None:
-        transform = model.response.transform
-        if latent:
-            transform = Transform.identity(model.targets, transform.tail)
-        flow = Flow(model.field, table_for(model, options), transform)
-        found = (
-            flow,
-            make_sampler(flow, options, options.precision == "auto" and model.solver.reduced_precision),
-        )
+        found = _interpolating(model, options, latent, key[2]) if key[2] else _plain(model, options, latent)
         if len(kept) >= _KEPT_SAMPLERS:
             kept.clear()
-        kept[options, latent] = found
+        kept[key] = found
     return found
 
 
-_prepared: "WeakKeyDictionary[Model, dict[tuple[Options, bool], tuple[Flow, Sampler]]]" = WeakKeyDictionary()
+def _plain(model: Model, options: Options, latent: bool) -> tuple[Flow, Sampler]:
+    transform = model.response.transform
+    if latent:
+        transform = Transform.identity(model.targets, transform.tail)
+    flow = Flow(model.field, table_for(model, options), transform)
+    return flow, make_sampler(flow, options, options.precision == "auto" and model.solver.reduced_precision)
+
+
+def _interpolating(model: Model, options: Options, latent: bool, nodes: int) -> tuple[Flow, Sampler]:
+    flow, plain = prepared(model, options, latent)
+    suits = options.precision == "auto" and flow.targets == 1 and not flow.stochastic
+    return flow, InterpolatingSampler(flow, plain, nodes) if suits and isinstance(
+        plain, CpuSampler
+    ) else plain
+
+
+_prepared: "WeakKeyDictionary[Model, dict[tuple[Any, ...], tuple[Flow, Sampler]]]" = WeakKeyDictionary()

@@ -1,5 +1,6 @@
 """Sizes past which a request or a model file is refused at once. All lie well above real use."""
 
+import functools
 import operator
 import os
 from typing import Any
@@ -32,9 +33,14 @@ def layer_widths(name: str, widths: Any) -> tuple[int, ...]:
     return tuple(whole_number(f"each width in {name}", width, 1, MAX_WIDTH) for width in widths)
 
 
+@functools.cache
+def _installed_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def require_memory(values: int) -> None:
     """Refuse an in-memory result of float64 values that would take most of the machine's memory."""
-    needed, installed = 8 * values, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    needed, installed = 8 * values, _installed_bytes()
     if needed > 0.75 * installed:
         raise FollmerError(
             f"the result would take {needed / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB; "

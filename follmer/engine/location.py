@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from follmer.engine.response import Response
 from follmer.kernels.contract import Network
+from follmer.kernels.cpu.rows import finish_rows
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import LOG_SCALE_LIMIT, Ramps, bent
-
-SUMMARY_LIMIT = 8.0  # the field's inputs stay small, which half precision needs
+from follmer.kernels.lesson import Ramps
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,27 +25,35 @@ class LocationScale:
 
     def summarise(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
         """From encoded features to (replicates, rows, 2·targets), in float32."""
-        if self not in _stacks:
-            _stacks[self] = Stack(self.network, self.ramps)
-        stack, firsts = _stacks[self], range(0, self.network.members, self.folds)
-        return np.stack(
-            [stack.average(features, range(first, first + self.folds), threads) for first in firsts]
-        )
+        stack = _stacks.get(self) or _stacks.setdefault(self, Stack(self.network, self.ramps))
+        firsts = range(0, self.network.members, self.folds)
+        means = [stack.average(features, range(first, first + self.folds), threads) for first in firsts]
+        return np.stack(means) if len(means) > 1 else means[0][None]
 
-    def conditions(self, features: np.ndarray, summary: np.ndarray) -> np.ndarray:
-        """What the field is given: the features, then the standardised summary. (replicates, rows, ·)."""
-        out = np.empty((*summary.shape[:2], features.shape[1] + summary.shape[2]), np.float32)
-        standard = (summary - self.summary_centre[:, None]) / self.summary_spread[:, None]
-        out[..., : features.shape[1]] = features
-        out[..., features.shape[1] :] = standard.clip(-SUMMARY_LIMIT, SUMMARY_LIMIT)
-        return out
+    def finish(
+        self, features: np.ndarray, summary: np.ndarray, response: Response
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What the field is given, then location and scale in the response's units. See `finish_rows`."""
+        return finish_rows(
+            summary,
+            self.reach,
+            response.offset,
+            response.unit,
+            features,
+            self.summary_centre,
+            self.summary_spread,
+        )
 
 
 def location_and_scale(summary: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """μ and s in float64, each (..., targets)."""
-    targets = summary.shape[-1] // 2
-    log_scale = summary[..., targets:].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
-    return bent(summary[..., :targets].astype(np.float64), reach), np.exp(log_scale, dtype=np.float64)
+    flat, ones = (
+        np.ascontiguousarray(summary, np.float32).reshape(1, -1, summary.shape[-1]),
+        np.ones(len(reach)),
+    )
+    unused = np.ones(flat.shape[2], np.float32)
+    _, location, scale = finish_rows(flat, reach, 0 * ones, ones, flat[0, :, :0], unused, unused)
+    return location.reshape(*summary.shape[:-1], len(reach)), scale.reshape(*summary.shape[:-1], len(reach))
 
 
 # Packed weights suit one chip, so they stay out of the model and of its pickles.

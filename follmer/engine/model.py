@@ -1,6 +1,7 @@
 """A fitted model: plain data, the same in memory and in its file."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,11 +65,11 @@ class Model(AnyModel):
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
     outline: Outline | None = None
 
-    @property
+    @cached_property
     def replicates(self) -> int:
         return self.field.members
 
-    @property
+    @cached_property
     def targets(self) -> int:
         return self.field.outputs
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from follmer.engine.backends import Options, prepared
 from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
-from follmer.engine.location import location_and_scale
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
 from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise
@@ -37,16 +36,21 @@ def rows_per_chunk(model: Model, draws: int) -> int:
 
 def condition(model: Model, features: np.ndarray, threads: int | None = None) -> Batch:
     """All that depends on the rows alone, as a batch whose draws and noise are still to be set."""
-    response, stack = model.response, model.location_scale
-    if stack is None:
-        conditions, shape = features[None], (1, len(features), model.targets)
-        location, scale = np.zeros(shape), np.ones(shape)
-    else:
-        summary = stack.summarise(features, threads)
-        conditions = stack.conditions(features, summary)
-        location, scale = location_and_scale(summary, stack.reach)
-    keys = np.zeros(model.replicates, np.uint64)
-    return Batch(conditions, response.offset + response.unit * location, response.unit * scale, 1, keys)
+    return Batch(*_by_row(model, features, threads), 1, np.zeros(model.replicates, np.uint64))
+
+
+def _by_row(
+    model: Model, features: np.ndarray, threads: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    response, stack, features = (
+        model.response,
+        model.location_scale,
+        np.ascontiguousarray(features, np.float32),
+    )
+    if stack is not None:
+        return stack.finish(features, stack.summarise(features, threads), response)
+    ones = np.ones((1, len(features), model.targets))
+    return features[None], response.offset * ones, response.unit * ones
 
 
 def sample(
@@ -57,7 +61,6 @@ def sample(
     options: Options = DEFAULTS,
     *,
     first_row: int = 0,
-    first_draw: int = 0,
     noise: np.ndarray | None = None,
     step_noise: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -65,21 +68,22 @@ def sample(
 
     `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
-    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS - first_draw)
+    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS)
     shape = (len(features), draws, model.targets)
     require_memory(model.replicates * len(features) * draws * model.targets)
-    flow, sampler = prepared(model, options)
-    check_noise(flow.table, shape, noise, step_noise)
+    flow, sampler = prepared(model, options, draws=draws if noise is None else 0)
+    if given := noise is not None or step_noise is not None:
+        check_noise(flow.table, shape, noise, step_noise)
 
     out = np.empty((model.replicates, *shape))
     for rows, batch in _batches(model, features, draws, draws, seed, options, first_row):
-        if first_draw or noise is not None or step_noise is not None:
-            batch = _with_noise(flow, replace(batch, first_draw=first_draw), rows, noise, step_noise)
-        if out[:, rows].flags.c_contiguous:
-            sampler.draw(batch, out[:, rows])
+        if given:
+            batch = _with_noise(flow, batch, rows, noise, step_noise)
+        if (place := out[:, rows]).flags.c_contiguous:
+            sampler.draw(batch, place)
         else:
-            sampler.draw(batch, part := np.empty(out[:, rows].shape))
-            out[:, rows] = part
+            sampler.draw(batch, part := np.empty(place.shape))
+            place[:] = part
     return out
 
 
@@ -116,8 +120,7 @@ def _batches(
     keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), rows_per_chunk(model, stored)
     for start in range(0, len(features), size):
         rows = slice(start, start + size)
-        batch = condition(model, features[rows], options.threads)
-        yield rows, replace(batch, draws=draws, keys=keys, first_row=first_row + start)
+        yield rows, Batch(*_by_row(model, features[rows], options.threads), draws, keys, first_row + start)
 
 
 def as_noise(name: str, given: Any) -> np.ndarray | None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from follmer.engine.location import SUMMARY_LIMIT, LocationScale
+from follmer.engine.location import LocationScale
 from follmer.engine.model import Model
 from follmer.export.builder import Builder
 from follmer.kernels.contract import TAIL_REACH, Transform
-from follmer.kernels.lesson import BEND, LOG_SCALE_LIMIT
+from follmer.kernels.lesson import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
 from follmer.tables.encoder import Categorical, Encoder, Numeric
 
 ML_DOMAIN = "ai.onnx.ml"

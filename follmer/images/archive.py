@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -52,10 +53,10 @@ def only(archive: Archive, names: Iterable[str], suits: Callable[[np.ndarray], b
 def write_array(path: str | os.PathLike[str], shape: tuple[int, ...], parts: Iterable[np.ndarray]) -> None:
     """Stream float64 parts, in order, to a .npy file or to the array `samples` of a .npz file."""
     with ExitStack() as stack:
-        file = stack.enter_context(atomic_write(path))
+        file: IO[bytes] = stack.enter_context(atomic_write(path))
         if Path(path).suffix.lower() == ".npz":
             zipped = stack.enter_context(zipfile.ZipFile(file, "w"))
-            file = stack.enter_context(zipped.open("samples.npy", "w", force_zip64=True))  # type: ignore[arg-type]
+            file = stack.enter_context(zipped.open("samples.npy", "w", force_zip64=True))
         np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": shape})
         for part in parts:
             file.write(part.astype("<f8", copy=False).tobytes())

@@ -17,7 +17,7 @@ _COLOUR_CHANNELS = 4
 _BLOCK_VALUES = 1 << 22
 # Neighbouring pixels repeat each other, so a large image shows through more noise than a small one. Scaling
 # it down as its side grows keeps the times at which its outline forms in the middle of the path.
-_PLAIN_SIDE = 14
+_PLAIN_SIDE = 7
 
 
 def as_images(given: Any, name: str) -> np.ndarray:
@@ -67,8 +67,8 @@ def learn_response(images: np.ndarray, flat: bool) -> Response:
         raise FollmerError("the images to learn must be whole; give the masked ones as X")
     low, high = (end(images, axis=(0, 1, 2)).astype(np.float64) for end in (np.min, np.max))
     if not np.isfinite(high - low).all():
-        rows = np.flatnonzero(~np.isfinite(images).all(axis=(1, 2, 3)))
-        raise FollmerError(f"the images to learn hold NaN or infinity, in {named_rows(rows)}")
+        odd = np.flatnonzero(~np.isfinite(images).all(axis=(1, 2, 3)))
+        raise FollmerError(f"the images to learn hold NaN or infinity, in {named_rows(odd)}")
     mean, squares, whole = (
         images.mean(axis=(0, 1, 2), dtype=np.float64),
         np.zeros(channels),

@@ -98,7 +98,7 @@ def fit_images(
     )
 
     def objective(field: Field, rows: np.ndarray, rng: torch.Generator) -> torch.Tensor:
-        random = {"generator": rng, "device": rng.device}
+        random: dict[str, Any] = {"generator": rng, "device": rng.device}
         condition = conditioning.tensor(given[rows], response).to(rng.device)
         y = torch.from_numpy(in_network_units(response, images[rows])).to(rng.device)
         y = y + jitter * (torch.rand(y.shape, **random) - 0.5)

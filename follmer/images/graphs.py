@@ -65,7 +65,8 @@ class _Frame:
     """The inputs and outputs that both graphs have. Inside, rows and draws are one axis."""
 
     def __init__(self, g: Builder, model: ImageModel, state: str) -> None:
-        self.g, self.model, self.shape = g, model, ("rows", "draws", *model.outer_shape)
+        self.g, self.model = g, model
+        self.shape: tuple[int | str, ...] = ("rows", "draws", *model.outer_shape)
         by_row, inner = self._conditions(), list(model.conditioning.tensor_shape)
         self.sizes = g("Shape", g.input(state, np.float32, *self.shape))
         self.z = g("Reshape", state, [-1, *model.shape])

@@ -19,7 +19,7 @@ from follmer.kernels.module import mixed_precision
 # The mean loss of a field on some rows, with any noise drawn from the generator.
 Objective = Callable[[Field, np.ndarray, torch.Generator], torch.Tensor]
 
-_DECAY = 0.01
+_DECAY = 0.1
 _WARM_UP_STEPS = 50
 _GRADIENT_LIMIT = 1.0
 
@@ -89,8 +89,8 @@ class ModuleTrainer:
         with torch.no_grad():
             for average, value in zip(self.averaged.parameters(), self.field.parameters(), strict=True):
                 average.lerp_(value, blend)
-            for average, value in zip(self.averaged.buffers(), self.field.buffers(), strict=True):
-                average.copy_(value)
+            for follower, buffer in zip(self.averaged.buffers(), self.field.buffers(), strict=True):
+                follower.copy_(buffer)
 
     def _held_loss(self) -> float:
         held, rng = self.member.held_rows, self._seeded(0)

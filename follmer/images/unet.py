@@ -1,7 +1,7 @@
 """The default field for images: a compact U-Net.
 
-It has no normalisation layers, which on a CPU cost about as much as the convolutions. Each residual branch
-starts at zero instead. Weights are stored as matrices, which Muon needs, and read as channels-last filters.
+Each pixel's channels are normalised on their own, which is cheap in channels-last memory, and each residual
+branch starts at zero. Weights are stored as matrices, which Muon needs, and read as channels-last filters.
 """
 
 import math
@@ -47,11 +47,13 @@ class Block(nn.Module):
     def __init__(self, width: int, context: int, rng: torch.Generator) -> None:
         super().__init__()
         self.first, self.second = Dense(width, width, rng, 3, gain=1.4), Dense(width, width, rng, 3, gain=0)
-        self.modulation = Dense(context, 2 * width, rng, gain=0.3)
+        self.width, self.modulation = width, Dense(context, 2 * width, rng, gain=0.3)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
         scale, shift = self.modulation(context)[..., None, None].chunk(2, dim=1)
-        return x + self.second(torch.addcmul(shift, self.first(x), 1 + scale).relu_())
+        normed = functional.layer_norm(x.permute(0, 2, 3, 1), (self.width,)).permute(0, 3, 1, 2).to(x.dtype)
+        inner = torch.addcmul(shift, self.first(functional.silu(normed)), 1 + scale)
+        return x + self.second(functional.silu(inner))
 
 
 class UNet(nn.Module):

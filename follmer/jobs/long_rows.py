@@ -21,7 +21,9 @@ def draw_in_parts(
     Each part is its row, the number of its first draw, and (draws, targets) from there on.
     """
     members = [slice(at, at + 1) for at in range(model.replicates)]
-    samplers = [prepared(replace(model, field=model.field.select(one)), options)[1] for one in members]
+    samplers = [
+        prepared(replace(model, field=model.field.select(one)), options, draws=draws)[1] for one in members
+    ]
     keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), max(1, values // model.targets)
     for row in filter(len, rows):
         batch = condition(model, row.features, options.threads)

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from follmer.engine.backends import Options, prepared, table_for
+from follmer.engine.backends import Options, table_for
 from follmer.engine.model import Model
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
@@ -63,7 +63,7 @@ def run_job(
         # This machine need not have the workers' GPU.
         job = Job(model, work, seed, options, keep, work.values_a_row(model, replace(options, backend="cpu")))
         with progress_bar(bar) as progress:
-            *outcome, messages = run_sharded(
+            rows, seed, where, messages = run_sharded(
                 job,
                 os.path.abspath(files.conditions),
                 files.output,
@@ -72,14 +72,14 @@ def run_job(
                 client,
                 lambda share: progress("parts", share),
             )
-        done = Done(*outcome)
+        done = Done(rows, seed, where)
     for message in messages:
         warnings.warn(message, FollmerWarning, stacklevel=3)
     return done
 
 
 def _run_here(job: Job, files: Files, bar: bool) -> tuple[Done, list[str]]:
-    path, reached = prepared(job.model, job.options)[1].path, 0.0
+    path, reached = job.path(), 0.0
     with (
         open_table(files.conditions, files.encoding, job.model.encoder.used) as table,
         progress_bar(bar) as progress,

@@ -12,7 +12,6 @@ from typing import Any
 import pyarrow as pa
 
 from follmer import __version__
-from follmer.engine.backends import prepared
 from follmer.engine.limits import whole_number
 from follmer.engine.modelfile import model_bytes
 from follmer.engine.sampling import resolve_seed
@@ -130,4 +129,4 @@ def _write_part(
                 raise FollmerError("it changed while the job ran.")
 
     _visible(file.parent)
-    return job.run(batches(), str(file), part.first_row), prepared(job.model, job.options)[1].path
+    return job.run(batches(), str(file), part.first_row), job.path()

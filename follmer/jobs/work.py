@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
-from follmer.engine.backends import Options
+from follmer.engine.backends import Options, prepared
 from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
@@ -45,7 +45,8 @@ class Draws:
         opening = next(pieces)
         out.write_draws(np.empty((0, *shape)), names, opening.cut(0, 0).kept, self.long)
         pieces = chain([opening], pieces)
-        if math.prod(shape) > PIECE_VALUES:
+        # Any other request with so many draws is one that the writer refuses.
+        if math.prod(shape) > PIECE_VALUES and (self.long or out.bare_array):
             for row, first, part in draw_in_parts(model, pieces, draws, job.seed, job.options, PIECE_VALUES):
                 behind(out.write_part, part, first, shape[0], names, row.kept)
                 yield row.first_row + (first + len(part)) / shape[0]
@@ -135,6 +136,11 @@ class Job:
     options: Options
     keep: tuple[str, ...]  # columns to carry to the output
     values_a_row: int
+
+    def path(self) -> str:
+        """What runs it on this machine."""
+        draws = self.work.draws if isinstance(self.work, Draws) else 0
+        return prepared(self.model, self.options, draws=draws)[1].path
 
     def run(
         self, batches: Iterable[pa.Table], output: str, first_row: int = 0,

@@ -26,6 +26,9 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
 BATCH_MULTIPLE = 64
 # Keeps exp(log s) and the standardised error finite while a fit is far off.
 LOG_SCALE_LIMIT = 15.0
+SUMMARY_LIMIT = (
+    8.0  # on the standardised outputs that a field is given, since half precision needs them small
+)
 BEND = 1.0
 
 

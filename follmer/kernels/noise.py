@@ -40,8 +40,9 @@ def philox(key: ArrayLike, *counter: ArrayLike) -> tuple[np.ndarray, ...]:
 
 def stream_keys(seed: int, stream: Stream, replicates: ArrayLike) -> np.ndarray:
     """One uint64 key for each replicate number: the first eight bytes of a BLAKE2 hash of the three."""
-    names = (f"{seed},{stream:d},{replicate}".encode() for replicate in np.ravel(replicates))
-    return np.frombuffer(b"".join(blake2b(name, digest_size=8).digest() for name in names), "<u8").copy()
+    numbers = replicates if isinstance(replicates, range) else np.ravel(replicates)
+    names = [b"%d,%d,%d" % (seed, stream, number) for number in numbers]
+    return np.frombuffer(bytearray().join([blake2b(name, digest_size=8).digest() for name in names]), "<u8")
 
 
 def uniform(word: np.ndarray) -> np.ndarray:

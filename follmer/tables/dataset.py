@@ -51,7 +51,8 @@ class Dataset:
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     """Only the files' footers are read. Their columns are matched by name."""
     root = Path(path).absolute()
-    files, schemas = {}, []
+    files: dict[Path, int] = {}
+    schemas: list[pa.Schema] = []
     for file in _files(root) if root.is_dir() else [root]:
         try:
             with pq.ParquetFile(file) as stored:

@@ -176,6 +176,9 @@ class Encoder:
         numbers = np.ascontiguousarray(numbers, np.float64)
         scaled = numbers - centre
         scaled /= spread
+        if self._ordinary and np.maximum.reduce(np.abs(scaled), None, initial=0) <= 4:
+            out[:, : len(centre)] = scaled
+            return
         flat = scaled.reshape(-1)
         unusual = (~(np.abs(flat) <= 4)).nonzero()[0]
         if len(unusual):
@@ -195,6 +198,14 @@ class Encoder:
             angle = 2 * np.pi * (numbers[:, cyclic] % periods / periods)
             out[:, waves : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.sin(angle))
             out[:, waves + 1 : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.cos(angle))
+
+    @cached_property
+    def _ordinary(self) -> bool:
+        """Whether values within four spreads of their centres need nothing more than scaling."""
+        return not any(
+            column.flag_missing or column.periods or abs(column.centre) + 4 * column.spread >= ABSURD
+            for column in self.numeric
+        )
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, ...]:

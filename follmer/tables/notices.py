@@ -64,6 +64,8 @@ class Notices:
         self._odd[message, column] = count + (total or len(rows)), first
 
     def messages(self) -> list[str]:
+        if not (self._unseen or self._odd):
+            return []
         return [
             f"Column {name!r} has a category not seen in training in {counted(count, 'row')} (such as "
             f"{listed([quoted(value) for value in values])}). It is treated as an average category."

@@ -42,17 +42,9 @@ def check_output_path(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         raise FollmerError(f"Cannot write {path}: the folder {folder} is read-only.")
     if os.path.exists(Path(path)) and not os.path.isfile(path):
         raise FollmerError(f"Cannot write {path}: it is a folder or a device, not a file.")
-    check_not_an_input(path, inputs)
-
-
-def check_not_an_input(path: PathLike, inputs: Iterable[PathLike]) -> None:
     for source in inputs:
         # A file inside a Parquet data set is a part of it.
-        same = (
-            os.fspath(path) != "-"
-            and os.path.isdir(source)
-            and Path(path).resolve().is_relative_to(Path(source).resolve())
-        )
+        same = os.path.isdir(source) and Path(path).resolve().is_relative_to(Path(source).resolve())
         with suppress(OSError):
             same |= os.path.samestat(os.stat(path), os.stat(0 if os.fspath(source) == "-" else source))
         if same:
@@ -93,11 +85,11 @@ class Output:
     """Takes consecutive batches of rows. The caller may reuse its arrays once a call returns."""
 
     def __init__(self, append: Callable[[Any], None], bare_array: bool, first_row: int) -> None:
-        self._append, self._bare_array, self._rows = append, bare_array, first_row
+        self._append, self.bare_array, self._rows = append, bare_array, first_row
 
     def write(self, columns: Mapping[str, np.ndarray], kept: pa.Table | None = None) -> None:
         """The kept columns, then `columns`, each (rows,). A .npy file is (rows, columns)."""
-        if self._bare_array:
+        if self.bare_array:
             self._write_array(np.column_stack(list(columns.values())), kept)
         else:
             results = [(name, from_numpy(np.array(values))) for name, values in columns.items()]
@@ -108,9 +100,9 @@ class Output:
     ) -> None:
         """(rows, draws, targets) as one row for each input row, or with `long` one for each draw."""
         rows, count, targets = draws.shape
-        if self._bare_array and long:
+        if self.bare_array and long:
             raise FollmerError("A .npy file has no long form. Leave out --long, or write Parquet or CSV.")
-        if self._bare_array:
+        if self.bare_array:
             self._write_array(draws[:, :, 0] if targets == 1 else draws, kept)
         elif long:
             self._write_long(draws, target_names, kept)
@@ -135,7 +127,7 @@ class Output:
 
         A table gets the long form. A .npy file takes its shape from an earlier `write_draws`, of no rows.
         """
-        if self._bare_array:
+        if self.bare_array:
             self._write_array(part, kept)
         else:
             self._write_long(part[None], target_names, kept, first)

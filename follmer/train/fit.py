@@ -50,7 +50,10 @@ def fit_stages(
     location, stack, conditions = None, None, examples.features[None]
     if settings.location_scale:
         location, crossed = fit_location(examples, settings, progress, undersmooth)
-        stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
+        stack, conditions = (
+            crossed.stack,
+            crossed.stack.finish(examples.features, crossed.summary, response)[0],
+        )
         examples = residual_examples(examples, crossed, response)
     field = fit_field(examples, conditions, settings, progress)
 

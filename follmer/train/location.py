@@ -27,6 +27,7 @@ RECIPES = (
     Recipe("smooth", decay=1.5),
     Recipe("sparse", decay=0.1, lasso=0.7),
     Recipe("exact", decay=0.03),
+    Recipe("coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0),
     Recipe("sparse ramps", decay=0.1, lasso=0.5, bins=128),
     Recipe("ramps", decay=0.15, bins=128),
 )
@@ -116,6 +117,7 @@ def fit_location(
     # A bent μ may grow to about three times the largest value seen.
     largest = np.abs(examples.targets[0]).max(axis=0).clip(0, _TARGET_LIMIT).astype(np.float64)
     reach = np.log1p(3 * largest) * (largest > _HEAVY)
+    recipes = [recipe for recipe in RECIPES if examples.rows >= recipe.least_rows]
     final_steps, trials = settings.max_steps or budget.steps, itertools.count()
 
     def run(lesson: Lesson, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
@@ -127,7 +129,7 @@ def fit_location(
         return train(lesson, members[:folds], start, schedule, settings, show)
 
     def trial(recipe: Recipe, reach: np.ndarray = reach) -> Trained:
-        number, count = next(trials), len(RECIPES) + reach.any()
+        number, count = next(trials), len(recipes) + reach.any()
         return run(
             location_lesson(examples, recipe, ramps(recipe.bins), reach),
             budget.trial_folds,
@@ -135,7 +137,7 @@ def fit_location(
             lambda done: progress("trying recipes", min(1.0, (number + done) / count)),
         )
 
-    best = best_recipe(RECIPES, trial, _SLACK)
+    best = best_recipe(recipes, trial, _SLACK)
     # The bend pays off in rows too extreme for a small table to show, so a near tie goes its way.
     doubt = 0.02 * min(1.0, 5000 / examples.rows) ** 2
     if reach.any() and trial(best.recipe, 0 * reach).loss < (1 - doubt) * best.trained.loss:

@@ -20,6 +20,10 @@ class Recipe:
     decay: float
     lasso: float = 0.0
     bins: int = 0  # the most ramps that a column gets
+    least_rows: int = 0  # a smaller table could not tell it from the others
+    # A bootstrap's warm start: its rate over the fit's, and the least share of the lasso that it keeps.
+    warm_rate: float = 2.25
+    warm_lasso: float = 0.5
 
     def applied(self, lesson: Lesson) -> Lesson:
         noise = math.sqrt(min(1.0, lesson.batch / len(lesson.weights)))

@@ -32,8 +32,7 @@ from follmer.train.settings import Settings
 _CHECKED_ROWS = 256  # held out for each member, only to notice divergence
 _DIVERGED = 10.0  # a replicate's loss on its own data, over the fit's loss on the same
 _WARM_STEPS, _WARM_PASSES = 400, 2  # a warm start takes whichever is longer
-# Relative to the fit's rate. The location's is high enough to shake the weights loose from the real data.
-_WARM_RATES = {Loss.CRPS: 2.25, Loss.FIELD: 0.3}
+_WARM_FIELD_RATE = 0.3  # relative to the fit's
 _RELAXED_BOOST = 1.5  # a relaxed fit had no penalties, so the data moved more of its weights
 
 
@@ -62,7 +61,8 @@ def retrain(
         network, diverged = _repeat(fit.location, lesson, fold_members(examples, held), settings, warm_start)
         with np.errstate(all="ignore"):  # a diverged replicate's values are dropped later
             crossed = cross_fit(examples, network, held, lesson, settings.threads)
-            stack, conditions = crossed.stack, crossed.stack.conditions(examples.features, crossed.summary)
+            stack = crossed.stack
+            conditions = stack.finish(examples.features, crossed.summary, model.response)[0]
             examples = residual_examples(examples, crossed, model.response)
     lesson = field_lesson(examples, conditions, fit.field.recipe, model.objective)
     field, failed = _repeat(fit.field, lesson, field_members(examples), settings, warm_start)
@@ -90,8 +90,7 @@ def _repeat(
     a_pass = steps_a_pass(lesson)
     warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * a_pass))
     if warm_start and rounds[-1][0].stop > warm_steps:
-        taught, boost = (unpenalised(lesson), _RELAXED_BOOST) if stage.relaxation else (lesson, 1.0)
-        runs = [_warm_run(taught, boost * rounds[0][1], warm_steps, warm_steps / a_pass)]
+        runs = [_warm_run(stage, lesson, warm_steps, warm_steps / a_pass)]
     else:
         start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))
         runs = [(lesson, rounds)] + [(unpenalised(lesson), list(stage.relaxation))] * bool(stage.relaxation)
@@ -101,10 +100,17 @@ def _repeat(
     return start, ~(found <= _DIVERGED * usual)
 
 
-def _warm_run(lesson: Lesson, rate: float, steps: int, passes: float) -> tuple[Lesson, list[Round]]:
-    if lesson.loss == Loss.CRPS:
+def _warm_run(stage: Stage, lesson: Lesson, steps: int, passes: float) -> tuple[Lesson, list[Round]]:
+    """The location's rate is high enough to shake the weights loose from the real data."""
+    recipe, (_, rate) = stage.recipe, stage.trained.rounds[0]
+    if lesson.loss != Loss.CRPS:
+        rate *= _WARM_FIELD_RATE
+    elif stage.relaxation:
+        lesson, rate = unpenalised(lesson), rate * recipe.warm_rate * _RELAXED_BOOST
+    else:
         # A run of very few passes cannot overfit. There the full penalties would pin down weights that
         # other data would have moved, and the intervals would come out too narrow.
         kept = max(0.0, 1 - _WARM_PASSES / passes)
-        lesson = replace(lesson, decay=lesson.decay * kept, lasso=lesson.lasso * (1 + kept) / 2)
-    return lesson, list(Schedule(rate * _WARM_RATES[lesson.loss], steps, steps // 10).rounds())
+        lasso = lesson.lasso * (recipe.warm_lasso + (1 - recipe.warm_lasso) * kept)
+        lesson, rate = replace(lesson, decay=lesson.decay * kept, lasso=lasso), rate * recipe.warm_rate
+    return lesson, list(Schedule(rate, steps, steps // 10).rounds())

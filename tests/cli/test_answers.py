@@ -46,7 +46,7 @@ def test_a_threshold_can_be_for_one_target(follmer):
 
 
 def test_student_t_intervals_do_not_depend_on_the_pieces(follmer, monkeypatch):
-    monkeypatch.setattr("follmer.cli.predict._PIECE_ROWS", 7)
+    monkeypatch.setattr("follmer.jobs.work._PIECE_ROWS", 7)
     found = table(follmer("predict model rows.csv --interval 0.8 --method student-t -n 50 --seed 3"))
     expected = load("model").predict_interval(
         read_csv("rows.csv"), 0.8, "student-t", n_samples=50, random_state=3

@@ -27,7 +27,10 @@ _ENTRY = "follmer_kernel"
 _DIGEST_BYTES = 32
 # numba's functions first take two places to write to: for their result, and for an exception.
 _UNREAD = (ctypes.c_void_p * 1)()
-_compiling = threading.Lock()
+# numpy's C ABI puts an array's data pointer right after the object's header. Reading it there is several
+# times quicker than `array.ctypes.data`, which would take longer than a small launch itself.
+_DATA, _at = object.__basicsize__, ctypes.c_void_p.from_address
+_compiling, _scratch = threading.Lock(), threading.local()
 # A fork waits for a compilation to end, since the child would otherwise inherit the lock and LLVM half used.
 os.register_at_fork(
     before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
@@ -45,7 +48,7 @@ class Kernel:
         if self._function is None:
             self._load(arguments)
         self._function(
-            _UNREAD, _UNREAD, *[a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+            _UNREAD, _UNREAD, *[_at(id(a) + _DATA) if isinstance(a, np.ndarray) else a for a in arguments]
         )
 
     def intermediate_code(self) -> str:
@@ -84,6 +87,16 @@ def aligned_zeros(count: int, dtype: type = np.float32) -> np.ndarray:
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype)
+
+
+def scratch(count: int) -> np.ndarray:
+    """Zeros for one launch. Each thread keeps its memory for the next."""
+    kept = getattr(_scratch, "kept", None)
+    if kept is None or len(kept) < count:
+        kept = _scratch.kept = aligned_zeros(count)
+    else:
+        kept[:count].view(np.uint8).fill(0)
+    return kept
 
 
 def _c_type(argument: Argument) -> type:

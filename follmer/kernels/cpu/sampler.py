@@ -6,7 +6,7 @@ import numpy as np
 
 from follmer.kernels.contract import TIME_INPUTS, Batch, Flow
 from follmer.kernels.cpu.chip import LANES, TILE
-from follmer.kernels.cpu.compiled import Kernel, aligned_zeros
+from follmer.kernels.cpu.compiled import Kernel, scratch
 from follmer.kernels.cpu.threads import run_pieces
 
 KERNEL = Kernel("trajectory", "run_trajectories")
@@ -45,6 +45,13 @@ class CpuSampler:
             parts += [bias, _tiled(_bfloat16_pairs(weight) if reduced else weight)]
         self.weights = np.ascontiguousarray(np.concatenate(parts, axis=1))
 
+        self.fixed = [
+            (
+                own, self.widths, len(self.widths), targets, self.features, reduced,
+                self.table, step_bias, len(self.table), self.tail, self.rules, self.slots,
+            )
+            for own, step_bias in zip(self.weights, self.step_bias, strict=True)
+        ]  # fmt: skip
         blocks = 10 + 3 * targets + 2 * int(self.widths[0] + self.widths.max()) + self.features
         self.scratch_size = blocks * LANES
         self.piece = max(1, _PIECE_WORK // (self.weights.shape[1] * len(self.table) * LANES)) * LANES
@@ -56,28 +63,33 @@ class CpuSampler:
         self._run(batch, out, max(1, self.piece // batch.draws) * batch.draws, reduce=True)
 
     def _run(self, batch: Batch, out: np.ndarray, piece: int, reduce: bool) -> None:
-        count, noise, step_noise = batch.rows * batch.draws, batch.noise, batch.step_noise
-        keys = batch.keys.view(np.int64).tolist()
+        count, replicates = batch.rows * batch.draws, len(batch.keys)
+        if replicates == 1 and 0 < count <= piece:
+            return self.launch(batch, 0, 0, count, out, reduce)
 
         def launch(place: tuple[int, int]) -> None:
             replicate, start = place
+            self.launch(batch, replicate, start, min(start + piece, count), out[replicate], reduce)
 
-            def own(array: np.ndarray) -> np.ndarray:
-                return array[replicate % len(array)]
+        places = [(replicate, start) for replicate in range(replicates) for start in range(0, count, piece)]
+        run_pieces(launch, places, self.threads if count * replicates > piece else 1)
 
-            KERNEL(
-                self.weights[replicate], self.widths, len(self.widths), self.targets, self.features,
-                self.reduced, self.table, self.step_bias[replicate], len(self.table),
-                self.tail, self.rules, self.slots,
-                own(batch.conditions), own(batch.location), own(batch.scale), batch.draws,
-                keys[replicate], batch.first_row, batch.first_draw,
-                *((_ABSENT, 0) if noise is None else (own(noise), noise.shape[1])),
-                *((_ABSENT, 0) if step_noise is None else (step_noise[0, replicate], step_noise[0].size)),
-                start, min(start + piece, count), reduce, out[replicate], aligned_zeros(self.scratch_size),
-            )  # fmt: skip
+    def launch(
+        self, batch: Batch, replicate: int, start: int, stop: int, out: np.ndarray, reduce: bool = False
+    ) -> None:
+        """Some of one replicate's trajectories, on this thread. `out` is that replicate's."""
+        noise, step_noise = batch.noise, batch.step_noise
 
-        places = [(replicate, start) for replicate in range(len(keys)) for start in range(0, count, piece)]
-        run_pieces(launch, places, self.threads if count * len(keys) > piece else 1)
+        def own(array: np.ndarray) -> np.ndarray:
+            return array[replicate] if len(array) > 1 else array
+
+        KERNEL(
+            *self.fixed[replicate], own(batch.conditions), own(batch.location), own(batch.scale), batch.draws,
+            batch.keys.item(replicate), batch.first_row, batch.first_draw,
+            *((_ABSENT, 0) if noise is None else (own(noise), noise.shape[1])),
+            *((_ABSENT, 0) if step_noise is None else (step_noise[0, replicate], step_noise[0].size)),
+            start, stop, reduce, out, scratch(self.scratch_size),
+        )  # fmt: skip
 
 
 def _pad(weight: np.ndarray, rows: int, columns: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.chip import CHUNK
-from follmer.kernels.cpu.compiled import Kernel, aligned_zeros
+from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
 from follmer.kernels.lesson import Ramps
@@ -34,15 +34,18 @@ class Stack:
         """From float32, C-contiguous (rows, features) to the mean of these members: (rows, outputs)."""
         layout, (rows, features) = self.layout, inputs.shape
         out = np.zeros((rows, layout.outputs), np.float32)
-        piece = max(1, _PIECE_WORK // (len(members) * layout.size * CHUNK)) * CHUNK
+        piece = (_PIECE_WORK // (len(members) * layout.size * CHUNK) or 1) * CHUNK
 
         def launch(start: int) -> None:
             EVALUATE(
                 self.parameters[members.start], self.derived[members.start], layout.size, len(members),
                 layout.shape, layout.layers, layout.outputs, layout.spans, layout.ramps,
                 inputs[start:], features, min(piece, rows - start),
-                out[start:], aligned_zeros(self.scratch_size),
+                out[start:], scratch(self.scratch_size),
             )  # fmt: skip
 
-        run_pieces(launch, range(0, rows, piece), threads if rows > piece else 1)
+        if 0 < rows <= piece:
+            launch(0)
+        else:
+            run_pieces(launch, range(0, rows, piece), threads)
         return out

@@ -15,6 +15,10 @@ def available_threads() -> int:
 
 def run_pieces(work: Callable[[Piece], None], pieces: Iterable[Piece], threads: int | None) -> None:
     """Call `work` on every piece. After an error or Ctrl-C, no new piece starts."""
+    if threads == 1:
+        for piece in pieces:
+            work(piece)
+        return
     queue = deque(pieces)
     errors: list[BaseException] = []
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.chip import CHUNK, TILE
-from follmer.kernels.cpu.compiled import Kernel, aligned_zeros
+from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
 from follmer.kernels.lesson import Lesson, Member
@@ -54,7 +54,7 @@ class CpuTrainer:
                 member.held_rows, len(member.held_rows),
                 member.key, lesson.batch, steps.start, steps.stop,
                 float(rates[place]), float(lesson.decay), float(lesson.lasso), float(blend),
-                sums[place:], aligned_zeros(self.scratch_size),
+                sums[place:], scratch(self.scratch_size),
             )  # fmt: skip
 
         run_pieces(launch, range(len(active)), self.threads)

@@ -6,18 +6,16 @@ fills the vectors. Buffers hold one block for each unit. `cpu/sampler.py` lays o
 
 import numpy as np
 
-from follmer.kernels.contract import TABLE_COLUMNS, TAIL_REACH
+from follmer.kernels.contract import TABLE_COLUMNS
 from follmer.kernels.cpu.chip import LANES, TILE
-from follmer.kernels.cpu.source.functions import box_muller, clip, exp, philox
+from follmer.kernels.cpu.source.functions import box_muller, philox
 from follmer.kernels.cpu.source.lanes import (
     Doubles,
     Floats,
     Longs,
-    absolute,
     as_words,
     at,
     bits,
-    copysign,
     fma,
     inlined,
     load,
@@ -27,6 +25,7 @@ from follmer.kernels.cpu.source.lanes import (
     splat_word,
     store,
 )
+from follmer.kernels.cpu.source.response import respond, stretch_tails, write_responses
 from follmer.kernels.cpu.source.tiles import (
     Tile,
     accumulate,
@@ -111,16 +110,6 @@ def _make_normals(key: int, counters: Floats, group: int, normals: Floats) -> No
     values = box_muller(w0, w1) + box_muller(w2, w3)
     for slot in range(4):
         store(normals, slot * LANES, values[slot])
-
-
-@inlined
-def _respond(y: float, rules: Doubles, slots: int) -> float:
-    """Steps 3 to 5 of the transform. `rules` holds whole, lower, upper, the atoms and the gaps."""
-    for slot in range(slots):
-        y = max(y - rules[3 + slots + slot], min(y, rules[3 + slot]))
-    if rules[0]:
-        y = np.floor(y + 0.5)
-    return rules[1] if y < rules[1] else rules[2] if y > rules[2] else y
 
 
 def run_trajectories(
@@ -228,25 +217,21 @@ def run_trajectories(
                 store(memory, target * LANES, remembered)
 
         for target in range(targets):
-            state = load(z, target * LANES)
-            stretch = exp(clip(absolute(state) - tail, 0.0, TAIL_REACH)) - 1.0
-            store(u, 0, clip(state, -tail, tail) + copysign(stretch, state))
+            store(u, 0, stretch_tails(load(z, target * LANES), tail))
             rule = at(rules, target * (3 + 2 * slots))
             lane = 0
             for row in range(top, bottom + 1):
                 end, cell = min(live, (row + 1) * draws - block), row * targets + target
                 centre, spread = location[cell], scale[cell]
                 if not reduce:
-                    for each in range(lane, end):
-                        out[(block + each) * targets + target] = _respond(
-                            centre + spread * u[each], rule, slots
-                        )
+                    written = at(out, (block + lane) * targets + target)
+                    write_responses(written, targets, at(u, lane), end - lane, centre, spread, rule, slots)
                 else:
                     # Sums run in draw order about a point near the mean: chunks and offsets cannot move them.
-                    pivot, begun = _respond(centre, rule, slots), block + lane > row * draws
+                    pivot, begun = respond(centre, rule, slots), block + lane > row * draws
                     first, second = (out[2 * cell], out[2 * cell + 1]) if begun else (0.0, 0.0)
                     for each in range(lane, end):
-                        distance = _respond(centre + spread * u[each], rule, slots) - pivot
+                        distance = respond(centre + spread * u[each], rule, slots) - pivot
                         first, second = first + distance, second + distance * distance
                     if block + end == (row + 1) * draws:
                         shift = first / draws
