@@ -6,6 +6,7 @@ python -m bench.quantiles [ROWS] [THREADS]
 import sys
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +19,10 @@ DRAWS = 200
 TRAINING_ROWS = 5000
 
 
+# Within this, every draw is integrated, however many a row has.
+without_interpolation = mock.patch.dict("follmer.kernels.cpu.interpolation._NODES", clear=True)
+
+
 def best_seconds(call: Callable[[], object], repeats: int) -> float:
     times = []
     for _ in range(repeats):
@@ -27,6 +32,7 @@ def best_seconds(call: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
+@without_interpolation
 def measure(problem: str, rows: int, threads: int) -> dict[str, object]:
     rng = np.random.default_rng(0)
     training, test = simulate(problem, TRAINING_ROWS, rng), simulate(problem, rows, rng)

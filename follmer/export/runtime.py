@@ -28,8 +28,8 @@ def import_onnxruntime() -> ModuleType:
         import onnxruntime
     except ImportError as error:
         raise FollmerError(
-            f"ONNX Runtime is not installed ({error}); run `pip install 'follmer[onnx]'`, "
-            "or `pip install 'follmer[onnx-gpu]'` for CUDA"
+            f"ONNX Runtime is not installed ({error}); run `pip install onnxruntime`, "
+            "or `pip install onnxruntime-gpu` for CUDA"
         ) from None
     onnxruntime.disable_telemetry_events()
     return onnxruntime
@@ -173,7 +173,7 @@ def open_session(
     if device == "cuda" and _CUDA not in ort.get_available_providers():
         raise FollmerError(
             "CUDA was asked for, but this ONNX Runtime is built without it; "
-            "run `pip uninstall onnxruntime`, then `pip install 'follmer[onnx-gpu]'`"
+            "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
         )
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0

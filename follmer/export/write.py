@@ -61,7 +61,7 @@ def export_onnx(
 def import_writer(*others: str) -> None:
     for library in ("onnx", *others):
         if not find_spec(library):
-            raise FollmerError(f"exporting needs {library}; run `pip install 'follmer[onnx]'`")
+            raise FollmerError(f"exporting needs {library}; run `pip install {library}`")
     import_onnxruntime()
 
 
@@ -79,8 +79,9 @@ def write_graph(
 
     from follmer.export.rows import ML_DOMAIN
 
-    metadata = particulars | {
-        "format": METADATA_FORMAT,
+    metadata = {
+        "format": METADATA_FORMAT,  # first, since a host with no metadata API finds the object by it
+        **particulars,
         "graph": body.name,
         "kind": model.kind,
         "solver": solver,

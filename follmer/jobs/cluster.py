@@ -34,7 +34,7 @@ def connected(client: Any) -> Iterator["Cluster"]:
     try:
         import distributed
     except ImportError:
-        raise FollmerError("running on a cluster needs Dask; run `pip install 'follmer[dask]'`") from None
+        raise FollmerError("running on a cluster needs Dask; run `pip install distributed`") from None
     with ExitStack() as stack:
         if isinstance(client, str | os.PathLike):
             client = stack.enter_context(_own_client(os.fspath(client)))

@@ -1,0 +1,78 @@
+"""The manual's examples run, and its links lead somewhere. Training is cut short; nothing else is changed."""
+
+import re
+import shlex
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_diabetes, load_digits
+
+from bench.local_cluster import local_cluster
+from follmer import FollmerRegressor
+from follmer.cli import main
+from follmer.train.loop import Schedule
+from tests.cli.running import people
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))
+}
+ADDRESS = "tcp://10.0.0.1:8786"
+
+
+def examples(page):
+    """Python blocks, and the `follmer` lines of shell blocks, less any after a comment on what it needs."""
+    blocks = re.findall(
+        r"(<!-- needs [\w ]+ -->\n)?```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL
+    )
+    for needs, language, text in blocks:
+        if not needs and language == "python":
+            yield text
+        elif not needs:
+            yield from (line for line in text.splitlines() if line.startswith("follmer "))
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """The files and variables that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    rounds = Schedule.rounds
+    monkeypatch.setattr(Schedule, "rounds", lambda self: rounds(Schedule(**vars(self) | {"max_steps": 10})))
+    monkeypatch.setattr("follmer.images.distill._STEPS", 1)
+    for seed, name in enumerate(("train", "test", "new")):
+        people(200, seed).rename(columns={"y": "price"}).to_csv(f"{name}.csv", index=False)
+    people(200, 3).to_parquet("rows.parquet")
+    for name in ("price", "model"):
+        assert main(f"fit train.csv --target price --drop id -o {name}.follmer --seed 0".split()) == 0
+    digits = load_digits()
+    np.savez(
+        "digits.npz", images=digits.images[:50], labels=digits.target[:50], left=np.indices((8, 8))[1] < 4
+    )
+    np.save("labels.npy", np.arange(10))
+    X, y = load_diabetes(return_X_y=True)
+    return {"X": X, "y": y, "model": FollmerRegressor(random_state=0).fit(X, y)}
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page))])
+def test_the_examples_run(name, names, tmp_path, capsys):
+    with local_cluster(tmp_path) if name == "cluster.md" else nullcontext() as cluster:
+        if cluster:
+            cluster.resize(1)
+        for example in examples(PAGES[name]):
+            text = example.replace(ADDRESS, cluster.address) if cluster else example
+            if text.startswith("follmer "):
+                assert main(shlex.split(text, comments=True)[1:]) == 0, capsys.readouterr().err
+            else:
+                exec(compile(text, name, "exec"), names)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_link_leads_to_a_file_and_heading(name):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text("utf-8")):
+        target = PAGES[name].parent / (path or name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
