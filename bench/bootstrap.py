@@ -19,7 +19,8 @@ import numpy as np
 from bench.problems import BOOTSTRAP_PROBLEMS, COVERAGE_PROBLEMS
 from bench.report import Record, judged, markdown, publish
 from follmer import DeepBootstrap, FollmerRegressor
-from follmer.statistics.confidence import band_peaks, margins, order_statistic, statistic
+from follmer.statistics.confidence import band_peaks, margins, statistic
+from follmer.statistics.intervals import order_statistic
 
 LEVEL, TEST_ROWS, SEEDS = 0.95, 2500, 3
 METHODS = ("bias-aware", "symmetric", "percentile", "reflected")

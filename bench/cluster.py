@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.commands import FOLLMER, WEIGH, run
-from bench.local_cluster import local_cluster
 from bench.problems import simulate
 from bench.report import Record, judged, markdown, publish
 from follmer import FollmerRegressor
+from tests.local_cluster import local_cluster
 
 # Many steps make the job long without filling a disk.
 ROWS, DRAWS, STEPS, PART_ROWS = 1_000_000, 40, 100, 10_000

@@ -18,7 +18,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from bench.machine import RESULTS, save_result
-from follmer.predictor import load
+from follmer.loading import load
 
 FEATURES = [f"x{at}" for at in range(10)]
 FOLLMER = [sys.executable, "-m", "follmer"]

@@ -14,7 +14,8 @@ from bench.peers import Solve, Tuning
 from bench.runtime_peer import runtime_loop
 from bench.suite import SUITE
 from bench.workload import Contender, rows_of
-from follmer.engine.backends import Options, make_sampler
+from follmer.engine.backends import make_sampler
+from follmer.engine.options import Options
 from follmer.kernels.contract import Batch, Flow
 from follmer.kernels.gpu.device import GpuSampler
 

@@ -8,15 +8,15 @@ Each problem's figures replace its earlier ones in results/distill.json.
 import json
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bench.machine import RESULTS, save_result
 from bench.problems import SHAPES, UCI, simulate, uci_split
-from follmer.engine.backends import Options
+from bench.timing import fastest, without_interpolation
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.errors import FollmerError
 from follmer.statistics.scores import crps
@@ -44,18 +44,6 @@ def split(folder: str, name: str) -> tuple[np.ndarray, ...]:
     return X[:_TRAINING_ROWS], y[:_TRAINING_ROWS], X[_TRAINING_ROWS:], y[_TRAINING_ROWS:]
 
 
-def fastest(runs: dict[str, Callable[[], Any]], rounds: int = 5, repeats: int = 1) -> dict[str, float]:
-    """Each one's least time in seconds. They take turns, so that a busy spell hits all alike."""
-    times = dict.fromkeys(runs, np.inf)
-    for _ in range(rounds):
-        for name, run in runs.items():
-            for _ in range(repeats):
-                start = time.perf_counter()
-                run()
-                times[name] = min(times[name], time.perf_counter() - start)
-    return times
-
-
 def share_between_modes(teacher: Model, model: Model, features: np.ndarray) -> float:
     """The share of the model's draws in the valleys of the teacher's density, which lie between its modes."""
     shares = []
@@ -68,6 +56,7 @@ def share_between_modes(teacher: Model, model: Model, features: np.ndarray) -> f
     return float(np.mean(shares))
 
 
+@without_interpolation
 def measure(folder: str, name: str) -> dict[str, Any]:
     X, y, X_test, y_test = split(folder, name)
     data = prepare(X, y)

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from bench.accuracy_peers import SPEED_DRAWS
 from bench.problems import UCI, uci_split
-from bench.quantiles import best_seconds
 from bench.report import DOCS, Record, judged, markdown, publish
+from bench.timing import best_seconds
 from follmer import FollmerRegressor
 
 TARGETS = {"quantile-forest": 2, "Treeffuser": 1000}

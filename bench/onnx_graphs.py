@@ -18,12 +18,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bench.distill import fastest
 from bench.machine import save_result
 from bench.problems import uci_split
-from follmer.engine.backends import Options
+from bench.timing import fastest
 from follmer.engine.location import location_and_scale
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import SOLVERS, solver_table
 from follmer.export.runtime import OnnxSampler, import_onnxruntime

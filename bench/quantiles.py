@@ -4,32 +4,17 @@ python -m bench.quantiles [ROWS] [THREADS]
 """
 
 import sys
-import time
-from collections.abc import Callable
-from unittest import mock
 
 import numpy as np
 
 from bench.machine import save_result
 from bench.problems import simulate
+from bench.timing import best_seconds, without_interpolation
 from follmer import FollmerRegressor
 
 LEVELS = np.array([0.05, 0.5, 0.95])
 DRAWS = 200
 TRAINING_ROWS = 5000
-
-
-# Within this, every draw is integrated, however many a row has.
-without_interpolation = mock.patch.dict("follmer.kernels.cpu.interpolation._NODES", clear=True)
-
-
-def best_seconds(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 @without_interpolation

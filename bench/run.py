@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 
 from bench.machine import save_result
-from bench.report import publish, sampling_tables
+from bench.report import publish
+from bench.sampling_tables import sampling_tables
 from bench.suite import SUITES
 from follmer.kernels.cpu.threads import available_threads
 

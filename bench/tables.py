@@ -7,15 +7,15 @@ python -m bench.tables memory [ROWS]    peak memory of streaming a CSV in and 10
 import subprocess
 import sys
 import tempfile
-import timeit
-from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
 import numpy as np
 
 from bench.machine import save_result
-from follmer.tables.encoder import Encoder, Notices
+from bench.timing import best_seconds
+from follmer.tables.encoder import Encoder
+from follmer.tables.notices import Notices
 from follmer.tables.reader import open_table
 from follmer.tables.training import prepare
 from follmer.tables.writer import open_output
@@ -37,10 +37,6 @@ def fitted_encoder(path: Path) -> Encoder:
     with open_table(path) as table:
         first = next(table.batches(2_000))
     return prepare(first, np.arange(len(first)) % 5).encoder
-
-
-def best_seconds(job: Callable[[], object], number: int = 1) -> float:
-    return min(timeit.repeat(job, number=number, repeat=3)) / number
 
 
 def speed(folder: Path, rows: int) -> dict[str, float]:
@@ -65,7 +61,7 @@ def speed(folder: Path, rows: int) -> dict[str, float]:
         "array_prepare_s": best_seconds(lambda: prepare(X, X[:, 0])),
         "array_encode_s": best_seconds(lambda: array_encoder.encode(X)),
         "array_numpy_pass_s": best_seconds(lambda: X - 1),
-        "array_encode_one_row_s": best_seconds(lambda: array_encoder.encode(X[:1]), 2_000),
+        "array_encode_one_row_s": best_seconds(lambda: array_encoder.encode(X[:1]), number=2_000),
     }
 
 

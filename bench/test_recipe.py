@@ -9,8 +9,10 @@ from bench.contenders import peer
 from bench.problems import simulate
 from bench.suite import SUITE
 from bench.workload import check
-from follmer.engine.backends import PAPER_STEPS, Options, prepared
+from follmer.engine.backends import prepared
+from follmer.engine.options import PAPER_STEPS, Options
 from follmer.engine.sampling import condition, sample
+from follmer.statistics.scores import crps
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
@@ -40,10 +42,7 @@ def true_draws(law, held, seed):
 def scores(draws, law, held):
     """The fair CRPS at the held-out responses, and the Wasserstein-1 distance from as many true draws."""
     ordered, truth = (np.sort(part[:SCORED_ROWS]) for part in (draws, true_draws(law, held, seed=1)))
-    count = ordered.shape[1]
-    half_gap = ordered @ (2 * np.arange(count) - count + 1) / (count * (count - 1))
-    crps = np.abs(ordered - held.y[:SCORED_ROWS, None]).mean(axis=1) - half_gap
-    return {"crps": crps.mean(), "wasserstein": np.abs(ordered - truth).mean()}
+    return {"crps": crps(ordered, held.y[:SCORED_ROWS]).mean(), "wasserstein": np.abs(ordered - truth).mean()}
 
 
 def quality(model, options, law, held, features):
@@ -68,7 +67,7 @@ def test_default(record, law):
 
     wanted = run(replace(options, backend="torch"))
     assert (np.abs(run() - wanted).mean(axis=2) / wanted.std(axis=2)).mean() < 0.01
-    flow, sampler = prepared(model, options)
+    flow, sampler = prepared(model, options, draws=SUITE.draws)
     scored = quality(model, options, law, held, features)
     record(
         run, name="default", how=f"{model.solver.name}, {sampler.path}", evaluations=len(flow.table), **scored

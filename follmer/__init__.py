@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from follmer.errors import FollmerError, FollmerWarning
     from follmer.estimator import FollmerRegressor
     from follmer.images.estimator import ImageFlow
-    from follmer.predictor import Predictor, load
+    from follmer.loading import load
+    from follmer.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,7 +30,7 @@ _HOMES = {
     "FollmerWarning": "errors",
     "ImageFlow": "images.estimator",
     "Predictor": "predictor",
-    "load": "predictor",
+    "load": "loading",
 }
 
 

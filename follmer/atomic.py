@@ -9,11 +9,10 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], replace: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Write beside `path` and take its name only on success, so an earlier file survives any failure.
 
-    As with a plain write, a link is followed and an earlier file's permissions are kept. Without `replace`,
-    an earlier file stays, and what was written is dropped.
+    As with a plain write, a link is followed and an earlier file's permissions are kept.
     """
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{final.name[:50]}.{os.urandom(6).hex()}.partial")
@@ -24,8 +23,7 @@ def atomic_write(path: str | os.PathLike[str], replace: bool = True) -> Iterator
             yield file
             file.flush()
             os.fsync(file.fileno())
-        with suppress(FileExistsError):
-            (os.replace if replace else os.link)(partial, final)
+        os.replace(partial, final)
     except OSError as error:
         if error.filename == os.fspath(partial):  # a name that the caller never gave
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None

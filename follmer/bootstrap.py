@@ -6,8 +6,8 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.estimator import FollmerRegressor
 from follmer.jobs.cluster import workers_of

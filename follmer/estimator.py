@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.predictor import Predictor

@@ -7,37 +7,16 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from follmer.engine import sampling
-from follmer.engine.backends import Options, Running, chosen_options
-from follmer.engine.container import holds_images
 from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
-from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.modelfile import save_model
+from follmer.engine.options import Options, Running, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.errors import FollmerError
 from follmer.statistics import evaluation, intervals, probabilities, summaries
 from follmer.statistics.outcomes import outcomes, thresholds
 
 Path = str | os.PathLike[str]
-
-
-def load(path: Path, field: Any = None) -> Any:
-    """Read a saved model: a `Predictor`, `Replicates` for a bootstrap, or an `ImagePredictor`.
-
-    A file holds no code, so an image model of your own torch module needs one like it as `field`.
-    """
-    if holds_images(path):
-        from follmer.images.model import load_image_model
-        from follmer.images.predictor import ImagePredictor
-
-        return ImagePredictor(load_image_model(path, field))
-    if field is not None:
-        raise FollmerError(f"{path} is a model of a table, so it takes no field")
-    model = load_model(path)
-    if model.kind == "bootstrap":
-        from follmer.replicates import Replicates
-
-        return Replicates(model)
-    return Predictor(model)
 
 
 class Predictor:

@@ -3,16 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+Progress = Callable[[str, float], None]  # the stage's name, and the share of it that is done
+
+
+def silent(stage: str, done: float) -> None:
+    """Shows no progress."""
+
 
 @contextmanager
-def progress_bar(shown: bool = True) -> Iterator[Callable[[str, float], None]]:
-    """Yields a `train.settings.Progress`, which draws one bar for each stage on standard error."""
+def progress_bar(shown: bool = True) -> Iterator[Progress]:
+    """Draws one bar for each stage on standard error."""
     if not shown:
-        yield lambda stage, done: None
+        yield silent
         return
 
+    from rich import progress
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -20,7 +27,7 @@ def progress_bar(shown: bool = True) -> Iterator[Callable[[str, float], None]]:
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
         tasks: dict[str, TaskID] = {}
 
         def advance(stage: str, done: float) -> None:

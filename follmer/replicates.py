@@ -4,9 +4,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from follmer.engine.backends import Options, Running, chosen_options
 from follmer.engine.model import Model
 from follmer.engine.modelfile import save_model
+from follmer.engine.options import Options, Running, chosen_options
 from follmer.engine.sampling import DEFAULTS, resolve_seed
 from follmer.predictor import Path, Predictor
 from follmer.statistics.confidence import PAPER_DRAWS, Confidence, confidence, statistic

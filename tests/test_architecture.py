@@ -1,27 +1,30 @@
 import ast
+import re
 from pathlib import Path
 
 import follmer
 
-# A part may import only from its own line and earlier ones.
-LAYERS = [
-    {"kernels"},
-    {"errors", "atomic", "progress"},
-    {"tables"},
-    {"engine"},
-    {"statistics", "train", "export"},
-    {"reports", "images", "jobs"},
-    {"predictor", "replicates"},
-    {"estimator", "bootstrap"},
-    {"cli", "__init__", "__main__"},
-]
+ROOT = Path(follmer.__file__).parent
 
 
-def test_imports_point_one_way():
-    root = Path(follmer.__file__).parent
-    rank = {part: number for number, parts in enumerate(LAYERS) for part in parts}
-    for file in root.rglob("*.py"):
-        own = file.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("follmer."):
-                assert rank[node.module.split(".")[1]] <= rank[own], f"{file.name} imports {node.module}"
+def imported_parts(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{file.name} has a relative import"
+            stem = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (f"{stem}{alias.name}".split(".") for alias in node.names)
+            yield from (
+                name[1] for name in names if name[0] == "follmer" and name[1:] not in ([], ["__version__"])
+            )
+
+
+def test_imports_point_down_the_manuals_table():
+    table = (ROOT.parent / "docs" / "architecture.md").read_text(encoding="utf-8").split("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    order = ["__init__", "__main__", *re.findall(r"`(\w+)", " ".join(first_cells))]
+    for file in ROOT.rglob("*.py"):
+        own = file.relative_to(ROOT).parts[0].removesuffix(".py")
+        for part in imported_parts(file):
+            assert order.index(part) >= order.index(own), f"{file.relative_to(ROOT)} imports {part}"
+        assert own in order
+        assert own != "kernels" or set(imported_parts(file)) <= {own}

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
 
-from bench.local_cluster import local_cluster
 from follmer import FollmerRegressor
 from follmer.cli import main
 from follmer.train.loop import Schedule
 from tests.cli.running import people
+from tests.local_cluster import local_cluster
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

@@ -14,14 +14,15 @@ from follmer.cli import terminal
 from follmer.cli.demo import fit_diabetes
 from follmer.cli.info import describe_layers
 from follmer.cli.options import AsJson, Quiet, Running, Seed, limit_torch_threads
-from follmer.engine.backends import Options, has_gpu_driver, make_sampler, table_for, torch_device
-from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.backends import has_gpu_driver, make_sampler, torch_device
+from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
+from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import condition, resolve_seed
 from follmer.errors import FollmerError
 from follmer.kernels.contract import Batch, Flow, Transform
-from follmer.kernels.noise import Stream, normals, stream_keys
+from follmer.kernels.noise import Stream, stream_keys
 from follmer.progress import progress_bar
 from follmer.tables.notices import counted
 
@@ -46,7 +47,7 @@ def bench(
 ) -> None:
     """Time the back ends that can run here against a plain torch loop, after checking that they agree."""
     options, seed = running.options(), resolve_seed(seed)
-    whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    draw_count(draws)
     model = fit_diabetes(seed, options.threads, quiet)[0] if path is None else load_model(path)
     flow = Flow(model.field, table_for(model, options), model.response.transform)
     limit_torch_threads("torch", options.threads)
@@ -118,7 +119,7 @@ def _candidates(model: Model, options: Options) -> list[tuple[Options, bool]]:
     ]
 
 
-def _plain_loop(flow: Flow, batch: Batch, keyed_noise: bool = False) -> np.ndarray:
+def _plain_loop(flow: Flow, batch: Batch) -> np.ndarray:
     """The loop that one would write first: all draws at once, a forward pass a step, and torch's noise."""
     import torch
 
@@ -136,10 +137,7 @@ def _plain_loop(flow: Flow, batch: Batch, keyed_noise: bool = False) -> np.ndarr
         return forward(weights, biases, inputs.flatten(1, 2)).view_as(z)
 
     def noise(stage: int) -> torch.Tensor:
-        if not keyed_noise:
-            return torch.randn(*shape, flow.targets, device=conditions.device)
-        slots = range(stage * flow.targets, (stage + 1) * flow.targets)
-        return tensor(normals(batch.keys, range(batch.rows), range(batch.draws), slots))
+        return torch.randn(*shape, flow.targets, device=conditions.device)
 
     z = integrate(field, flow.table, noise(0), lambda step: noise(step + 1))
     return to_response(z, location, scale, flow.transform).cpu().numpy()
@@ -151,7 +149,8 @@ def _checked_error(flow: Flow, batch: Batch, options: Options, reduced: bool) ->
     conditions = np.ascontiguousarray(batch.conditions[:, :_CHECKED_ROWS])
     unit = np.ones((1, conditions.shape[1], flow.targets))
     batch = Batch(conditions, 0 * unit, unit, _CHECKED_DRAWS, batch.keys)
-    expected = _plain_loop(flow, batch, keyed_noise=True)
+    expected = np.empty((len(batch.keys), batch.rows, batch.draws, flow.targets))
+    make_sampler(flow, Options(backend="torch"), False).draw(batch, expected)
     sampler = make_sampler(flow, options, reduced)
     sampler.draw(batch, drawn := np.full_like(expected, np.nan, order="C"))
     error = float(np.abs(drawn - expected).mean() / expected.std(axis=2).mean())

@@ -9,8 +9,8 @@ from follmer.cli.confidence import Asking, answer
 from follmer.cli.options import Encoding, Quiet, Scheduler, Seed, TableOutput, TrainPath, check_file_output
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
-from follmer.engine.backends import Options
 from follmer.engine.modelfile import save_model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.jobs.cluster import workers_of
 from follmer.progress import progress_bar

@@ -19,10 +19,10 @@ from follmer.cli.options import (
     check_file_output,
 )
 from follmer.cli.reading import read_whole
-from follmer.engine.backends import Options
-from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.limits import draw_count
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.reports.band import sweep, write_band_report
 from follmer.statistics import confidence as statistics
@@ -68,7 +68,7 @@ class Asking:
 
     def check(self, encoder: Encoder, rows: pa.Table, replicates: int, paper: bool) -> None:
         statistics.supported_level(self.level, statistics.chosen_method(self.method, paper), replicates)
-        whole_number("the number of draws", self.draws, 1, MAX_DRAWS)
+        draw_count(self.draws)
         if self.quantile is not None:
             one_level(self.quantile)
         encoder.encode(rows, Notices())

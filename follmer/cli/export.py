@@ -18,7 +18,7 @@ from follmer.cli.options import (
 from follmer.engine.container import holds_images
 from follmer.engine.modelfile import load_model
 from follmer.export.write import export_onnx
-from follmer.predictor import load
+from follmer.loading import load
 
 
 def export(

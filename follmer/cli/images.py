@@ -12,17 +12,18 @@ from follmer.cli import terminal
 from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
 from follmer.cli.info import describe_solver
 from follmer.cli.options import check_file_output, limit_torch_threads
+from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
-from follmer.engine.backends import Options, table_for
+from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
 from follmer.images import archive, grid
 from follmer.images.distill import distill_images
 from follmer.images.fit import ImageSettings, fit_images
-from follmer.images.model import ImageModel, load_image_model, save_image_model
+from follmer.images.model import ImageModel
+from follmer.images.modelfile import load_image_model, save_image_model
 from follmer.images.sampling import image_chunks, sampler_for
 from follmer.progress import progress_bar
 from follmer.tables.notices import counted
-from follmer.tables.reader import read_table
 from follmer.train.checkpoint import discard, resumable_seed
 
 _SHARED_SETTINGS = ("objective", "learning_rate", "max_steps", "backend")
@@ -44,6 +45,8 @@ def fit(
     if len(training.target) > 1:
         raise FollmerError("--target names the one array of images")
     checkpoint = own.checkpoint or f"{output}.parts"
+    if Path(checkpoint).resolve() == Path(output).resolve():
+        raise FollmerError("the checkpoint folder and the output have the same path")
     settings = replace(ImageSettings(**shared, **changed(own)), checkpoint=checkpoint)
     limit_torch_threads("torch", training.threads)
     with archive.opened(train) as stored:
@@ -135,10 +138,14 @@ def _conditions(model: ImageModel, path: str, arrays: Arrays, encoding: str) -> 
         refuse(changed(arrays), ".npz files")
         if inpaints:
             raise FollmerError("images to be inpainted come in a .npz or .npy file")
-        table = read_table(path, encoding)
-        if model.conditioning.kind == "label" and table.num_columns > 1:
+        table = read_whole(path, encoding, ())
+        if model.conditioning.encoder:
+            return table, None
+        if table.num_columns > 1:
             raise FollmerError(f"a table of labels has one column, and {path} has {table.num_columns}")
-        return table if model.conditioning.encoder else np.array(table.column(0).to_pylist(), object), None
+        if (header := table.column_names[0].strip()) in model.conditioning.labels:
+            raise FollmerError(f"{path} needs a header, and its first line is the label {header!r}")
+        return np.array(table.column(0).to_pylist(), object), None
     with archive.opened(path) as stored:
         names = [name for name in stored if name != (arrays.mask or "mask") or len(stored) == 1]
         alone = len(names) == 1

@@ -39,7 +39,7 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
 
 def _image_info(path: str, as_json: bool) -> None:
     from follmer.images.arrays import spelt
-    from follmer.images.model import read_parts
+    from follmer.images.modelfile import read_parts
 
     with unpacked(path) as (description, arrays):
         (shared, conditioning), width = read_parts(description, arrays), description["width"]

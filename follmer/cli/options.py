@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from follmer.engine.backends import BACKENDS, PRECISIONS, Options
+from follmer.engine.options import BACKENDS, PRECISIONS, Options
 from follmer.engine.solvers import SOLVERS
 from follmer.errors import FollmerError
 from follmer.tables.frames import find_columns

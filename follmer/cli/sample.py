@@ -20,10 +20,10 @@ from follmer.cli.options import (
     Seed,
     TableOutput,
 )
-from follmer.engine.backends import table_for
 from follmer.engine.container import holds_images
-from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.limits import draw_count
 from follmer.engine.modelfile import load_model
+from follmer.engine.options import table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.jobs.run import Files, run_job
 from follmer.jobs.work import Draws
@@ -55,7 +55,7 @@ def sample(
     start = time.perf_counter()
     options, of_images = running.options(), os.path.isfile(path) and holds_images(path)
     usual = _IMAGE_DRAWS if of_images else _TABLE_DRAWS
-    draws = whole_number("the number of draws", usual if draws is None else draws, 1, MAX_DRAWS)
+    draws = draw_count(usual if draws is None else draws)
     if of_images:
         from follmer.cli import images
 

@@ -1,4 +1,4 @@
-"""All that commands show. Results go to standard output, and everything else to standard error.
+"""How commands show things. Results go to standard output, and everything else to standard error.
 
 Text is printed as it is, never as markup, and characters that would steer a terminal are escaped.
 """

@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+from collections.abc import Collection
 from typing import Any
 
 from follmer.errors import FollmerError
@@ -23,6 +24,16 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if number is None or not low <= number <= high:
         raise FollmerError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
     return number
+
+
+def draw_count(value: Any, least: int = 1) -> int:
+    return whole_number("the number of draws", value, least, MAX_DRAWS)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+    return value
 
 
 def layer_widths(name: str, widths: Any) -> tuple[int, ...]:

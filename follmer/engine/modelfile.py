@@ -26,7 +26,7 @@ from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
 from follmer.kernels.contract import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
 from follmer.kernels.lesson import Ramps
-from follmer.tables.encoder import Encoder
+from follmer.tables.state import from_state, to_state
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
@@ -36,7 +36,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 
 def model_bytes(model: Model) -> bytes:
     stack, (description, arrays) = model.location_scale, shared_parts(model)
-    encoder, encoder_arrays = model.encoder.to_state()
+    encoder, encoder_arrays = to_state(model.encoder)
     description |= {"encoder": encoder, "folds": 0 if stack is None else stack.folds}
     arrays |= prefixed("encoder", encoder_arrays) | _layers("field", model.field)
     if stack is not None:
@@ -190,7 +190,7 @@ def _solver(description: Description, arrays: Arrays) -> Solver:
 
 def _build(description: Description, arrays: Arrays) -> Model:
     shared = read_shared_parts(description, arrays)
-    encoder = Encoder.from_state(description["encoder"], under("encoder", arrays))
+    encoder = from_state(description["encoder"], under("encoder", arrays))
     folds, targets = whole_number("folds", description["folds"], 0, 1024), len(shared["response"].names)
     inputs = targets + TIME_INPUTS + encoder.width + (2 * targets if folds else 0)
     field = _network(arrays, "field", None if shared["kind"] == "bootstrap" else 1, inputs, targets)

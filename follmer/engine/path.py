@@ -9,7 +9,7 @@ objective, with far less noise in its gradient.
 
 import math
 
-from follmer.errors import FollmerError
+from follmer.engine.limits import one_of
 from follmer.kernels.lesson import TimeLaw
 
 TRUNCATION = 1e-3  # ε: the Föllmer paper stops at 1 − ε, and the Deep Bootstrap also starts at ε
@@ -25,8 +25,7 @@ OBJECTIVES = {
 
 
 def time_law(objective: str) -> TimeLaw:
-    if not isinstance(objective, str) or objective not in OBJECTIVES:
-        raise FollmerError(f"unknown objective {objective!r}; choose from {', '.join(OBJECTIVES)}")
+    one_of("objective", objective, OBJECTIVES)
     return OBJECTIVES[objective]
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared
-from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.backends import prepared
+from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise
+from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise, noisy_steps
 from follmer.kernels.noise import Stream, stream_keys
 
 CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
@@ -68,7 +69,7 @@ def sample(
 
     `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
-    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    draws = draw_count(draws)
     shape = (len(features), draws, model.targets)
     require_memory(model.replicates * len(features) * draws * model.targets)
     flow, sampler = prepared(model, options, draws=draws if noise is None else 0)
@@ -97,7 +98,7 @@ def moments(
     first_row: int = 0,
 ) -> np.ndarray:
     """The mean and variance of `sample`'s draws, which are never stored: (replicates, rows, targets, 2)."""
-    draws = whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    draws = draw_count(draws)
     require_memory(model.replicates * len(features) * model.targets * 2)
     sampler = prepared(model, options)[1]
     out = np.empty((model.replicates, len(features), model.targets, 2))
@@ -139,7 +140,7 @@ def check_noise(
     for name, given in (("noise", noise), ("step_noise", step_noise)):
         if given is None:
             continue
-        wanted = shape if name == "noise" else (int(np.count_nonzero(table[:, NOISE_COLUMN])), *shape)
+        wanted = shape if name == "noise" else (noisy_steps(table), *shape)
         if given.shape != wanted:
             raise FollmerError(f"{name} must have shape {wanted}, not {given.shape}")
         if not np.isfinite(given).all():

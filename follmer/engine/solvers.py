@@ -7,9 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.limits import MAX_STEPS, whole_number
+from follmer.engine.limits import MAX_STEPS, one_of, whole_number
 from follmer.engine.path import TRUNCATION
-from follmer.errors import FollmerError
 from follmer.kernels.contract import TABLE_COLUMNS
 
 Row = dict[str, float]  # coefficients by name; the rest are 0
@@ -81,9 +80,15 @@ def solver_table(
 
     The time that the network reads is held within `time_range`, where it was trained.
     """
-    if solver not in SOLVERS:
-        raise FollmerError(f"unknown solver {solver!r}; choose from {', '.join(SOLVERS)}")
+    one_of("solver", solver, SOLVERS)
     return _as_table(list(SOLVERS[solver](whole_number("steps", steps, 1, MAX_STEPS), closing)), time_range)
+
+
+def second_order_solvers(evaluations: int) -> list[tuple[str, int]]:
+    """The names and steps of those that take exactly this many."""
+    return [("multistep", evaluations), ("graded", evaluations), ("midpoint", evaluations // 2)][
+        : 3 - evaluations % 2
+    ]
 
 
 def generator_table() -> np.ndarray:

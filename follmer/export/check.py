@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared
+from follmer.engine.backends import prepared
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.errors import FollmerError
 from follmer.export.runtime import Arrays, OnnxSampler
 from follmer.kernels.contract import NOISE_COLUMN
-from follmer.tables.encoder import Encoder, Notices
+from follmer.tables.encoder import Encoder
+from follmer.tables.notices import Notices
 
 TOLERANCE = 1e-3  # in conditional standard deviations
 # Two float32 evaluations of μ differ by about this share of its size, which matters only where the

@@ -11,7 +11,7 @@ from onnx import GraphProto
 from follmer.engine.model import AnyModel, Model
 from follmer.export.builder import Builder, Operand
 from follmer.export.rows import Rows, condition, encoded_columns, to_response
-from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Network
+from follmer.kernels.contract import TIME_INPUTS, Network, noisy_steps
 
 
 def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool) -> GraphProto:
@@ -23,8 +23,8 @@ def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None
     else:
         encoded = encoded_columns(g, model.encoder)
     noise, step_noise = g.input("noise", np.float32, *shape), None
-    if noisy_steps := int(np.count_nonzero(table[:, NOISE_COLUMN])):
-        step_noise = g("Transpose", g.input("step_noise", np.float32, noisy_steps, *shape), perm=[0, 3, 1, 2])
+    if noisy := noisy_steps(table):
+        step_noise = g("Transpose", g.input("step_noise", np.float32, noisy, *shape), perm=[0, 3, 1, 2])
         step_noise = g("Flatten", step_noise, axis=1)
     rows = condition(g, model, encoded)
     sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)

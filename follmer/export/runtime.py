@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from follmer.engine.container import IMAGE_KINDS
-from follmer.engine.limits import MAX_DRAWS, MAX_THREADS, require_memory, whole_number
+from follmer.engine.limits import MAX_DRAWS, MAX_THREADS, one_of, require_memory, whole_number
 from follmer.errors import FollmerError
-from follmer.tables.encoder import Encoder
+from follmer.tables.state import from_state
 
 METADATA_KEY, METADATA_FORMAT = "follmer", 1
 _CUDA = "CUDAExecutionProvider"
@@ -39,8 +39,7 @@ class OnnxSampler:
     """Any graph that `export_onnx` wrote, on the device "cpu" or "cuda". Many threads may share one."""
 
     def __init__(self, path: str | os.PathLike[str], device: str = "cpu", threads: int | None = None) -> None:
-        if device not in ("cpu", "cuda"):
-            raise FollmerError(f"unknown device {device!r}; choose from cpu, cuda")
+        one_of("device", device, ("cpu", "cuda"))
         if threads is not None:
             whole_number("threads", threads, 1, MAX_THREADS)
         # The CPU opens the file first, so that a bad file is not blamed on the GPU.
@@ -56,7 +55,7 @@ class OnnxSampler:
         if not metadata["fixed"]:  # the graph holds the tables, and the encoder only reads the columns
             for at, column in enumerate(metadata["encoder"]["categorical"]):
                 tables[f"category{at}"] = np.zeros((len(column["levels"]) + 1, 1), np.float32)
-        self.encoder = Encoder.from_state(metadata["encoder"], tables)
+        self.encoder = from_state(metadata["encoder"], tables)
         self._bound = _Bound(self.session, device) if metadata["fixed"] else None
 
     def sample(

@@ -10,13 +10,14 @@ import numpy as np
 
 from follmer import __version__
 from follmer.atomic import atomic_write
-from follmer.engine.backends import Options, table_for
-from follmer.engine.limits import whole_number
+from follmer.engine.limits import one_of, whole_number
 from follmer.engine.model import AnyModel, Model
+from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
 from follmer.export.check import check_export
 from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxruntime
-from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS
+from follmer.kernels.contract import TABLE_COLUMNS, noisy_steps
+from follmer.tables.state import to_state
 
 GRAPHS = ("sampler", "step")
 FORMS = ("auto", "loop", "unrolled")
@@ -87,7 +88,7 @@ def write_graph(
         "solver": solver,
         "table_columns": TABLE_COLUMNS,
         "table": table.tolist(),
-        "noisy_steps": int(np.count_nonzero(table[:, NOISE_COLUMN])),
+        "noisy_steps": noisy_steps(table),
     }
     opsets = {"": OPSET} | {node.domain: ML_OPSET for node in body.node if node.domain == ML_DOMAIN}
     proto = onnx.helper.make_model(
@@ -105,14 +106,9 @@ def write_graph(
         check(file.name)
 
 
-def check_choice(name: str, value: str) -> None:
-    if value not in (choices := GRAPHS if name == "graph" else FORMS):
-        raise FollmerError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
-
-
 def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> tuple[int, int] | None:
-    check_choice("graph", graph)
-    check_choice("form", form)
+    one_of("graph", graph, GRAPHS)
+    one_of("form", form, FORMS)
     if form != "unrolled":
         if rows is not None or draws is not None:
             raise FollmerError("rows and draws are only for the unrolled form; the others take any")
@@ -134,7 +130,7 @@ def _check_size(model: Model, evaluations: int) -> None:
 
 
 def _metadata(model: Model, fixed: tuple[int, int] | None) -> dict[str, Any]:
-    encoder, tables = model.encoder.to_state()
+    encoder, tables = to_state(model.encoder)
     return {
         "features": [column.name for column in model.encoder.numeric],
         "categories": [column.name for column in model.encoder.categorical],

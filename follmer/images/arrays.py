@@ -105,7 +105,10 @@ def with_mask(images: np.ndarray, mask: Any) -> np.ma.MaskedArray:
 
 
 def _observed(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
-    observed = np.asarray(mask)
+    try:
+        observed = np.asarray(mask)
+    except ValueError:
+        raise FollmerError("the masks must all have one shape") from None
     if observed.dtype.kind not in "buif" or not (observed.dtype == bool or np.isin(observed, (0, 1)).all()):
         raise FollmerError("a mask must hold only true or 1 (observed) and false or 0 (hidden)")
     observed = observed.astype(bool, copy=False)

@@ -1,5 +1,6 @@
 """What an image is drawn given: a class label, a vector, or the image's own observed pixels."""
 
+import re
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -114,8 +115,8 @@ def _as_array(X: Any) -> np.ndarray:
 
 def _as_table(X: Any) -> Any:
     """A list of numbers is one number a row."""
-    flat = not hasattr(X, "column_names") and np.ndim(X) == 1
-    return np.asarray(X)[:, None] if flat else X
+    flat = len(X.shape if hasattr(X, "shape") else _as_array(X).shape) == 1
+    return _as_array(X)[:, None] if flat else X
 
 
 def _holds_labels(X: Any) -> bool:
@@ -145,7 +146,7 @@ def _text(label: Any) -> str:
     if isinstance(label, float | np.floating):
         return "" if np.isnan(label) else str(label).removesuffix(".0")
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    return "" if label is None or text == "<NA>" else text.strip()
+    return "" if label is None or text == "<NA>" else re.sub(r"^(-?\d+)\.0$", r"\1", text.strip())
 
 
 def _partial_images(X: Any, mask: Any, shape: Shape, response: Response) -> np.ndarray:

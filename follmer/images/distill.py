@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Solver
+from follmer.engine.options import Options
 from follmer.engine.solvers import denoising_table
 from follmer.errors import FollmerError
 from follmer.images.field import Field, hidden_pixels
@@ -17,7 +17,7 @@ from follmer.images.model import ImageModel
 from follmer.images.sampling import final_states
 from follmer.images.steps import Probe
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.train.settings import Progress, silent
+from follmer.progress import Progress, silent
 
 # The generator starts as the flow's denoiser at this time. At t = 0 the field would ignore the noise.
 _START_TIME = 0.5
@@ -77,7 +77,7 @@ def _conditions(
         return given, np.resize(rng.permutation(len(given)), count)
     if conditioning.kind != "label":
         raise FollmerError(
-            "a model keeps no training rows, so give the conditions to distil at, such as those"
+            "a model keeps no training rows, so give the conditions to distil at, such as its own"
         )
     counts = np.array(list(conditioning.labels.values()), np.float64)
     return np.arange(len(counts)), rng.choice(len(counts), count, p=counts / counts.sum())

@@ -8,12 +8,12 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.images.fit import ImageSettings, fit_images
 from follmer.images.model import ImageModel
 from follmer.images.predictor import ImagePredictor
 from follmer.progress import progress_bar
-from follmer.train.checkpoint import resumable_seed
+from follmer.train.checkpoint import discard, resumable_seed
 
 
 class ImageFlow(BaseEstimator, ImagePredictor):
@@ -37,7 +37,7 @@ class ImageFlow(BaseEstimator, ImagePredictor):
     precision : {"auto", "float32"}
         Likewise. "auto" takes bfloat16 products where the hardware has them.
     checkpoint : path or None
-        A folder that keeps the state of training. Fitting again with it resumes an interrupted run.
+        A folder that keeps the state of training until it ends. Fitting again with it resumes a stopped run.
     random_state : int, numpy generator or None
         Seeds the fit. `sample` takes its own.
     verbose : bool
@@ -81,6 +81,8 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         seed = resumable_seed(self.checkpoint, self.random_state)
         with progress_bar(bool(self.verbose)) as progress:
             self.model_ = fit_images(X, y, mask, settings, seed, progress)
+        if self.checkpoint is not None:
+            discard(self.checkpoint, self.model_.record["checkpoint"])
         return self
 
     def _fitted(self) -> ImageModel:

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, table_for
+from follmer.engine.limits import one_of
+from follmer.engine.options import Options, table_for
 from follmer.engine.solvers import denoising_table
 from follmer.export.check import disagreement, probe_columns
 from follmer.export.runtime import Arrays, open_session
-from follmer.export.write import check_choice, import_writer, write_graph
+from follmer.export.write import GRAPHS, import_writer, write_graph
 from follmer.images.model import ImageModel
 from follmer.images.sampling import gathered, image_chunks
-from follmer.kernels.contract import NOISE_COLUMN
+from follmer.kernels.contract import noisy_steps
 
 _ROWS, _DRAWS, _CHECKED_TIME = 4, 2, 0.6
 # In the networks' units. An image on the divide between two modes magnifies rounding, so a few may miss.
@@ -20,7 +21,7 @@ _TOLERANCE, _MISSES = 2e-3, 0.05
 
 
 def export_images(model: ImageModel, path: str | os.PathLike[str], graph: str, options: Options) -> None:
-    check_choice("graph", graph)
+    one_of("graph", graph, GRAPHS)
     table = table_for(model, options)
     import_writer("onnxscript")
     from follmer.images.graphs import sampler_graph, step_graph
@@ -52,7 +53,7 @@ def _check(path: str, model: ImageModel, graph: str, table: np.ndarray) -> None:
         inputs["z"] = (table[0, 0] * noise + table[0, 1] * u).astype(np.float32)
     else:
         inputs["noise"] = noise
-        if steps := np.count_nonzero(table[:, NOISE_COLUMN]):
+        if steps := noisy_steps(table):
             inputs["step_noise"] = step_noise = rng.standard_normal((steps, *shape), np.float32)
     (drawn,) = session.run(["samples"], inputs)
     exact = replace(model, solver=replace(model.solver, table=table, reduced_precision=False))

@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.engine.backends import Options, torch_device
+from follmer.engine.backends import torch_device, usable_card
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Solver
+from follmer.engine.options import Options
 from follmer.engine.path import time_law, trained_range
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
 from follmer.images.arrays import as_images, blocks, check_shape, in_network_units, learn_response
 from follmer.images.conditions import learn_conditioning
 from follmer.images.field import Field, hidden_pixels
-from follmer.images.model import MAX_WIDTH, ImageModel, weights_of
+from follmer.images.model import MAX_WIDTH, ImageModel
+from follmer.images.modelfile import weights_of
 from follmer.images.sampling import has_bfloat16
 from follmer.images.steps import choose_solver
 from follmer.images.trainer import ModuleTrainer, Objective
@@ -30,8 +32,9 @@ from follmer.images.unet import UNet
 from follmer.kernels.lesson import Member
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.torch_parts import on_path
+from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, follow
-from follmer.train.settings import Progress, Settings, silent
+from follmer.train.settings import Settings
 
 _PASSES, _STEPS = 30, (2000, 100_000)  # by default, so many passes but within these steps
 _RATES = {"U-Net": 8e-3, "own": 2e-3}  # Muon bears a higher one than AdamW
@@ -72,6 +75,8 @@ class ImageSettings:
 def fit_images(
     X: Any, y: Any, mask: Any, settings: ImageSettings, seed: int, progress: Progress = silent
 ) -> ImageModel:
+    if settings.backend == "triton":
+        usable_card(settings.backend)
     images = as_images(y, "the images")
     check_shape(images.shape[1:])
     if len(images) < 2:
@@ -164,8 +169,16 @@ def _run_name(model: ImageModel, images: np.ndarray, given: Any, settings: Image
         int(steps),
     )
     digest = sha256(json.dumps([*run, settings.device, settings.reduced, repr(model.field)]).encode())
-    # The starting weights are left out: a user's module is made anew, from other random ones, on each run.
-    digest.update(repr([(name, a.shape) for name, a in weights_of(model.field).items()]).encode())
+    # Trainable weights are left out: a user's module is made anew, from other random ones, on each run.
+    for module in model.field.modules():
+        code = getattr(module.forward, "__code__", None)
+        known = [*vars(module).values(), *((code.co_code, *code.co_consts, *code.co_names) if code else ())]
+        digest.update(
+            repr([value for value in known if isinstance(value, int | float | str | bytes)]).encode()
+        )
+    trainable = {name for name, part in model.field.named_parameters() if part.requires_grad}
+    for name, array in weights_of(model.field).items():
+        digest.update(f"{name} {array.shape}".encode() + (b"" if name in trainable else array.tobytes()))
     for rows in blocks(images):
         digest.update(images[rows].tobytes())
         digest.update(np.ma.getmaskarray(given[rows]).tobytes() + np.ma.filled(given[rows], 0).tobytes())

@@ -15,15 +15,15 @@ from follmer.export.graphs import rate_outputs, time_input
 from follmer.export.rows import ML_DOMAIN, Rows, encoded_columns, to_response
 from follmer.export.write import OPSET
 from follmer.images.model import ImageModel
-from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS
+from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS, noisy_steps
 
 
 def sampler_graph(model: ImageModel, table: np.ndarray) -> GraphProto:
     g, network = Builder(), _traced(model)
     frame = _Frame(g, model, "noise")
     step_noise = None
-    if noisy_steps := int(np.count_nonzero(table[:, NOISE_COLUMN])):
-        step_noise = g.input("step_noise", np.float32, noisy_steps, *frame.shape)
+    if noisy := noisy_steps(table):
+        step_noise = g.input("step_noise", np.float32, noisy, *frame.shape)
     slots, rows = np.maximum(np.cumsum(table[:, NOISE_COLUMN] != 0) - 1, 0), table.astype(np.float32)
 
     def advance(g: Builder, step: Operand, z: str, m: str) -> tuple[str, str]:

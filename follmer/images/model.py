@@ -1,24 +1,11 @@
-"""A fitted image model, and its file."""
+"""A fitted image model."""
 
-import copy
-import os
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import torch
-
-from follmer.atomic import atomic_write
-from follmer.engine.container import Arrays, Description, packed, prefixed, require, under, unpacked
-from follmer.engine.limits import whole_number
 from follmer.engine.model import AnyModel
-from follmer.engine.modelfile import read_shared_parts, shared_parts
-from follmer.errors import FollmerError
-from follmer.images.arrays import Shape, check_shape
-from follmer.images.conditions import KINDS, MAX_LABELS, Conditioning
+from follmer.images.arrays import Shape
+from follmer.images.conditions import Conditioning
 from follmer.images.field import Field
-from follmer.images.unet import UNet
-from follmer.tables.encoder import Encoder
 
 MAX_WIDTH = 512
 
@@ -39,83 +26,3 @@ class ImageModel(AnyModel):
     def outer_shape(self) -> tuple[int, ...]:
         """An image as the caller gave it, and gets it back."""
         return self.shape[:2] if self.response.flat else self.shape
-
-
-def weights_of(network: torch.nn.Module) -> Arrays:
-    state = network.state_dict()
-    if odd := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
-        raise FollmerError(f"a model file holds only tensors, and the field's {odd[0]!r} is not one")
-    return {
-        name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
-        for name, value in state.items()
-    }
-
-
-def save_image_model(model: ImageModel, path: str | os.PathLike[str]) -> None:
-    conditioning, (description, arrays) = model.conditioning, shared_parts(model)
-    encoder, encoder_arrays = conditioning.encoder.to_state() if conditioning.encoder else (None, {})
-    description |= {
-        "shape": model.shape,
-        "width": model.width,
-        "condition": conditioning.kind,
-        "labels": conditioning.labels,
-        "encoder": encoder,
-    }
-    arrays |= prefixed("encoder", encoder_arrays) | prefixed("field", weights_of(model.field.network))
-    with atomic_write(path) as file:
-        file.write(packed(description, arrays))
-
-
-def load_image_model(path: str | os.PathLike[str], field: torch.nn.Module | None = None) -> ImageModel:
-    """A file holds no code, so a model of the user's own module needs one like it as `field`."""
-    with unpacked(path) as (description, arrays):
-        shared, conditioning = read_parts(description, arrays)
-        width, network = description["width"], _network(description["width"], conditioning, field)
-        weights = under("field", arrays)
-        require(all(np.isfinite(array).all() for array in weights.values()), "its weights are not all finite")
-        require(
-            not width or all(a.dtype == np.float32 for a in weights.values()), "its weights are not float32"
-        )
-        try:
-            network.load_state_dict(
-                {name: torch.tensor(a) for name, a in weights.items()}, assign=bool(width)
-            )
-        except RuntimeError as error:
-            raise FollmerError(f"its weights do not fit the field: {' '.join(str(error).split())}") from None
-        return ImageModel(conditioning=conditioning, field=Field(network).eval(), width=width, **shared)
-
-
-def read_parts(description: Description, arrays: Arrays) -> tuple[dict[str, Any], Conditioning]:
-    """All of a model but its network."""
-    shared, kind, labels = (
-        read_shared_parts(description, arrays),
-        description["condition"],
-        description["labels"],
-    )
-    height, breadth, channels = (whole_number("a side", side, 1, 2**31) for side in description["shape"])
-    check_shape(shape := (height, breadth, channels))
-    response = shared["response"]
-    require(len(response.names) == channels and (response.unit > 0).all(), "its channels are out of range")
-    require(
-        kind in KINDS and (kind == "label") == (0 < len(labels) <= MAX_LABELS), "its condition is unknown"
-    )
-    counts = {label: whole_number("a label's count", count, 1, 2**53) for label, count in labels.items()}
-    encoder = (
-        Encoder.from_state(description["encoder"], under("encoder", arrays)) if kind == "vector" else None
-    )
-    conditioning = Conditioning(kind, shape, counts, encoder)
-    require((kind == "mask") == (conditioning.features == 0), "its condition is unknown")
-    return shared, conditioning
-
-
-def _network(width: Any, conditioning: Conditioning, field: torch.nn.Module | None) -> torch.nn.Module:
-    if width is None:
-        require(
-            isinstance(field, torch.nn.Module),
-            "its field is your own torch module; in Python, pass one like it as load(path, field=module)",
-        )
-        assert field is not None
-        return copy.deepcopy(field).cpu()
-    require(field is None, "its field is follmer's own U-Net, so it takes no other")
-    with torch.device("meta"):  # nothing is allocated until the stored weights are known to fit
-        return UNet(conditioning.shape, conditioning.features, whole_number("its width", width, 1, MAX_WIDTH))

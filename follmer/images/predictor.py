@@ -5,11 +5,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from follmer.engine.backends import Options, Running, chosen_options
+from follmer.engine.options import Options, Running, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.images.distill import distill_images
 from follmer.images.fit import ImageSettings
-from follmer.images.model import ImageModel, save_image_model
+from follmer.images.model import ImageModel
+from follmer.images.modelfile import save_image_model
 from follmer.images.sampling import gathered, image_chunks
 from follmer.progress import progress_bar
 

@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from follmer.engine.backends import Options, fall_back, table_for, torch_device, wants_gpu
-from follmer.engine.limits import MAX_DRAWS, require_memory, whole_number
+from follmer.engine.backends import torch_device, usable_card
+from follmer.engine.limits import draw_count, require_memory, whole_number
+from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import check_noise
 from follmer.errors import FollmerError
 from follmer.images.model import ImageModel
-from follmer.kernels.contract import NOISE_COLUMN, BackendUnavailable
+from follmer.kernels.contract import NOISE_COLUMN
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
 from follmer.kernels.noise import Stream, stream_keys
@@ -37,17 +38,11 @@ def sampler_for(model: ImageModel, options: Options) -> ModuleSampler:
 
 def _make_sampler(model: ImageModel, options: Options) -> ModuleSampler:
     table, reduced = table_for(model, options), options.precision == "auto" and model.solver.reduced_precision
-    if wants_gpu(options.backend):
-        from follmer.kernels.gpu.sampler import find_card
+    if card := usable_card(options.backend):
+        from follmer.kernels.gpu.module import GpuModuleSampler
 
-        try:
-            card = find_card()
-            from follmer.kernels.gpu.module import GpuModuleSampler
-
-            field = copy.deepcopy(model.field).to(card.device)
-            return GpuModuleSampler(field, table, model.shape, model.conditioning.tensor_shape, reduced, card)
-        except BackendUnavailable as error:
-            fall_back(options.backend, error)
+        field = copy.deepcopy(model.field).to(card.device)
+        return GpuModuleSampler(field, table, model.shape, model.conditioning.tensor_shape, reduced, card)
     device = torch_device() if options.backend == "torch" else "cpu"
     field = model.field if device == "cpu" else copy.deepcopy(model.field).to(device)
     return TorchModuleSampler(field, table, model.shape, reduced and has_bfloat16(device), device)
@@ -77,7 +72,7 @@ def final_states(
                 keys,
                 range(first_row + rows.start, first_row + rows.stop),
                 own,
-                {stage: values[place] for stage, values in (noise or {}).items()},
+                {stage: np.array(values[place], order="C") for stage, values in (noise or {}).items()},
             )
             yield place, sampler.states(chunk).unflatten(0, (-1, len(own)))
 
@@ -93,7 +88,7 @@ def image_chunks(
     step_noise: np.ndarray | None = None,
 ) -> Iterator[tuple[Place, np.ndarray]]:
     """As `final_states`, but float64 images on the caller's scale and in the caller's shape."""
-    draws, table = whole_number("the number of draws", draws, 1, MAX_DRAWS), table_for(model, options)
+    draws, table = draw_count(draws), table_for(model, options)
     check_noise(table, (len(given), draws, *model.outer_shape), noise, step_noise)
     by_stage = {} if noise is None else {0: noise}
     if step_noise is not None:
@@ -115,7 +110,7 @@ def image_chunks(
 def gathered(
     model: ImageModel, rows: int, draws: int, chunks: Iterator[tuple[Place, np.ndarray]]
 ) -> np.ndarray:
-    shape = (rows, whole_number("the number of draws", draws, 1, MAX_DRAWS), *model.outer_shape)
+    shape = (rows, draw_count(draws), *model.outer_shape)
     require_memory(math.prod(shape))
     out = np.empty(shape)
     for place, images in chunks:

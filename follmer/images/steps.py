@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Solver
-from follmer.engine.solvers import solver_table
+from follmer.engine.options import Options
+from follmer.engine.solvers import second_order_solvers, solver_table
 from follmer.images.model import ImageModel
 from follmer.images.sampling import gathered, image_chunks
 
@@ -48,7 +48,7 @@ def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) 
         return replace(trial.solver, error=probe.distance(trial))
 
     for evaluations in _EVALUATIONS:
-        choices = (("multistep", evaluations), ("graded", evaluations), ("midpoint", evaluations // 2))
+        choices = second_order_solvers(evaluations)
         best = min((measured(*choice, False) for choice in choices), key=lambda solver: solver.error)
         if best.error < ERROR_LIMIT:
             break

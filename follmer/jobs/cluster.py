@@ -1,5 +1,6 @@
-"""Dask's workers, behind the one method that follmer needs of them."""
+"""Dask's workers, behind the little that follmer needs of them."""
 
+import json
 import logging
 import os
 import pickle
@@ -11,6 +12,7 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 from follmer import __version__
@@ -61,9 +63,10 @@ def _own_client(address: str) -> Iterator[Any]:
     logger.setLevel(logging.CRITICAL)
     try:
         try:
-            where = {"scheduler_file" if os.path.isfile(address) else "address": address}
-            client = Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError, LookupError, RuntimeError) as error:
+            # Dask's own reading of a scheduler file fails badly on any other file.
+            found = json.loads(Path(address).read_bytes())["address"] if os.path.isfile(address) else address
+            client = Client(str(found), timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
             raise FollmerError(f"cannot reach a Dask scheduler at {address}: {error}") from None
         with client:
             yield client

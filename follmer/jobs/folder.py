@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from follmer.atomic import atomic_write
 from follmer.errors import FollmerError
 from follmer.tables.dataset import UNFINISHED
 from follmer.tables.writer import SUFFIXES
@@ -51,8 +52,8 @@ class Folder:
             if any(not name.startswith(".") for name in os.listdir(self.path)):
                 raise FollmerError(f"the folder {self.path} holds other files; choose a new or empty one")
             # Of two jobs that start at once, only one may create it.
-            with atomic_write(self.path / _RECORD, replace=False) as file:
-                file.write(text.encode())
+            with suppress(FileExistsError), open(self.path / _RECORD, "x", encoding="ascii") as file:
+                file.write(text)
         earlier = self.record() or {}
         if changed := [name for name, value in json.loads(text).items() if earlier.get(name) != value]:
             raise FollmerError(
@@ -63,6 +64,11 @@ class Folder:
     def mark_unfinished(self) -> None:
         self._marker.write_text("The job that writes this folder has not finished. Run it again.\n")
         (self.path / _SUCCESS).unlink(missing_ok=True)
+
+    def remove_if_unused(self) -> None:
+        """After a failure that wrote nothing, so that the corrected command is not refused."""
+        if set(os.listdir(self.path)) <= {_RECORD, self._marker.name}:
+            shutil.rmtree(self.path)
 
     def mark_finished(self) -> None:
         for left in self.path.glob(".*.partial"):  # by workers that were killed

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared
+from follmer.engine.backends import prepared
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.jobs.streaming import Piece
 from follmer.kernels.contract import Batch

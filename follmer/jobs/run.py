@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from follmer.engine.backends import Options, table_for
 from follmer.engine.model import Model
+from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.jobs.streaming import batch_rows, estimated_rows
@@ -48,7 +48,7 @@ def run_job(
     table_for(model, options)
     seed, keep = (
         resolve_seed(random_state),
-        (files.keep,) if isinstance(files.keep, str) else tuple(files.keep),
+        (files.keep,) if isinstance(files.keep, str) else tuple(files.keep or ()),
     )
     if client is None:
         if files.part_rows is not None:

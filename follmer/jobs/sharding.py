@@ -60,10 +60,14 @@ def run_sharded(
         if skipped < count:
             folder.mark_unfinished()
         sent = replace(job, options=replace(job.options, threads=cluster.threads(job.options.threads)))
-        for _, (heard, path) in cluster.map(_write_part, (sent, dataset.schema, stamps), missing()):
-            notices.absorb(heard)
-            paths.add(path)
-            progress((finished := finished + 1) / count)
+        try:
+            for _, (heard, path) in cluster.map(_write_part, (sent, dataset.schema, stamps), missing()):
+                notices.absorb(heard)
+                paths.add(path)
+                progress((finished := finished + 1) / count)
+        except FollmerError:
+            folder.remove_if_unused()
+            raise
     if any(missing()):
         raise FollmerError(
             f"the workers' parts are not all in {folder.path}; is it on a disk that they share?"

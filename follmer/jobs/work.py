@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
-from follmer.engine.backends import Options, prepared
-from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.backends import prepared
+from follmer.engine.limits import draw_count
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.jobs.long_rows import draw_in_parts
 from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
@@ -33,9 +34,7 @@ class Draws:
     long: bool = False
 
     def values_a_row(self, model: Model, options: Options) -> int:
-        return (
-            model.replicates * whole_number("the number of draws", self.draws, 1, MAX_DRAWS) * model.targets
-        )
+        return model.replicates * draw_count(self.draws) * model.targets
 
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
         """Yields how far through the table it has come."""

@@ -20,9 +20,13 @@ NOISE_COLUMN = TABLE_COLUMNS.index("s")
 TAIL_REACH = 30.0
 
 
+def noisy_steps(table: np.ndarray) -> int:
+    return int(np.count_nonzero(table[:, NOISE_COLUMN]))
+
+
 def adds_noise(table: np.ndarray) -> bool:
     """Whether a solver table is stochastic."""
-    return bool(table[:, NOISE_COLUMN].any())
+    return noisy_steps(table) > 0
 
 
 class BackendUnavailable(RuntimeError):

@@ -104,6 +104,10 @@ class Lesson:
         return [inputs, *hidden, 2 * targets if self.loss == Loss.CRPS else targets]
 
 
+def held_weights(lesson: Lesson, members: list[Member]) -> np.ndarray:
+    return np.array([lesson.weights[member.held_rows].sum(dtype=np.float64) for member in members])
+
+
 class Learner(Protocol):
     """What the fitting loop drives. `active` holds member numbers."""
 

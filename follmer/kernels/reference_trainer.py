@@ -9,9 +9,19 @@ import numpy as np
 import torch
 
 from follmer.kernels.contract import Network
-from follmer.kernels.lesson import BEND, BETA_1, BETA_2, EPSILON, LOG_SCALE_LIMIT, Lesson, Loss, Member
+from follmer.kernels.lesson import (
+    BEND,
+    BETA_1,
+    BETA_2,
+    EPSILON,
+    LOG_SCALE_LIMIT,
+    Lesson,
+    Loss,
+    Member,
+    held_weights,
+)
 from follmer.kernels.reference import forward
-from follmer.kernels.torch_parts import held_weights, normal, on_path, philox, repeat, roster, uniform
+from follmer.kernels.torch_parts import normal, on_path, philox, repeat, roster, uniform
 
 _HELD_EXAMPLES = 1 << 15  # evaluated at once, to bound the activations; never under a batch a member
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.kernels.lesson import Lesson, Member, TimeLaw
+from follmer.kernels.lesson import Member, TimeLaw
 from follmer.kernels.noise import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
 
 ROSTER_COLUMNS = ("key", "dataset", "train start", "train count", "held start", "held count")
@@ -29,10 +29,6 @@ def roster(members: list[Member]) -> tuple[np.ndarray, np.ndarray]:
                 parts.append(rows)
             table[-1] += [starts[memory], len(rows)]
     return np.array(table, np.uint64).view(np.int64), np.concatenate(parts)
-
-
-def held_weights(lesson: Lesson, members: list[Member]) -> np.ndarray:
-    return np.array([lesson.weights[member.held_rows].sum(dtype=np.float64) for member in members])
 
 
 def philox(key: torch.Tensor, *counter: Any) -> tuple[torch.Tensor, ...]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from follmer.atomic import atomic_write
-from follmer.engine.backends import Options
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.reports import svg
 from follmer.reports.page import CHARTED_TARGETS, charts, document, tag

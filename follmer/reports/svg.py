@@ -50,14 +50,12 @@ def band(
     return Mark(_finite(x, low, high), draw, colour, label, opacity)
 
 
-def points(
-    x: ArrayLike, y: ArrayLike, colour: str = INK, label: str = "", radius: float = 2, opacity: float = 1.0
-) -> Mark:
+def points(x: ArrayLike, y: ArrayLike, colour: str = INK, label: str = "", radius: float = 2) -> Mark:
     def draw(x: np.ndarray, y: np.ndarray) -> str:
         dots = "".join(f"M{across:.1f} {up:.1f}h0" for across, up in zip(x, y, strict=True))
         return f'<path d="{dots}" stroke-width="{2 * radius:g}" stroke-linecap="round"/>'
 
-    return Mark(_finite(x, y), draw, colour, label, opacity)
+    return Mark(_finite(x, y), draw, colour, label, 1.0)
 
 
 def bars(

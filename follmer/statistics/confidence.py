@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from follmer.engine.backends import Options
-from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk, sample
 from follmer.errors import FollmerError
 from follmer.statistics import summaries
 from follmer.statistics.flowmap import is_stochastic
-from follmer.statistics.intervals import conformal_rank, one_level
+from follmer.statistics.intervals import conformal_rank, one_level, order_statistic
 
 METHODS = ("auto", "bias-aware", "symmetric", "percentile", "reflected", "band")
 PAPER_DRAWS = 2000
@@ -34,8 +34,7 @@ class Confidence:
 
 
 def chosen_method(method: str, paper: bool) -> str:
-    if method not in METHODS:
-        raise FollmerError(f"unknown interval method {method!r}; choose from {', '.join(METHODS)}")
+    one_of("interval method", method, METHODS)
     return method if method != "auto" else "reflected" if paper else "bias-aware"
 
 
@@ -74,7 +73,7 @@ def statistic(
         found = moments(model, features, draws, seed, options, first_row=first_row)
         return found[..., 0], np.sqrt(found[..., 1] / max(draws - 1, 1))
     # The levels one standard error either side of the quantile's bracket its Monte Carlo error.
-    level, draws = one_level(quantile), whole_number("the number of draws", draws, 1, MAX_DRAWS)
+    level, draws = one_level(quantile), draw_count(draws)
     levels = (level + np.array([-1, 0, 1]) * math.sqrt(level * (1 - level) / draws)).clip(0, 1)
     size = rows_per_chunk(model, draws)
     below, values, above = np.concatenate(
@@ -137,18 +136,13 @@ def margins(departures: np.ndarray, level: float, method: str) -> tuple[np.ndarr
         bias = departures.mean(axis=0)
         half = np.abs(bias) + order_statistic(np.abs(departures - bias), level)
     else:
-        half = np.sqrt((departures**2).mean(axis=0))
+        half = np.abs(departures.mean(axis=0)) + departures.std(axis=0)  # the bias in full, likewise
     return half, half
 
 
-def order_statistic(values: np.ndarray, level: float) -> np.ndarray:
-    rank = conformal_rank(len(values), level) - 1
-    return np.partition(values, rank, axis=0)[rank]
-
-
 def band_peaks(departures: np.ndarray) -> np.ndarray:
-    """Each replicate's largest departure, over the others' root mean square as the real error would be."""
-    squares = departures**2
+    """Each replicate's largest distance from their mean, over the others' root mean square distance."""
+    squares = (departures - departures.mean(axis=0)) ** 2
     others = (squares.sum(axis=0) - squares) / (len(squares) - 1)
     # Where one replicate alone departs, as a whole number's quantile may, it is measured against them all.
     others = np.where(others > 1e-9 * squares, others, squares.mean(axis=0))

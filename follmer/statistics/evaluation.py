@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import Options
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import DEFAULTS, rows_per_chunk, sample
 from follmer.errors import FollmerError
 from follmer.statistics.flowmap import is_stochastic

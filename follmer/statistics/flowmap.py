@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared, table_for
+from follmer.engine.backends import prepared
 from follmer.engine.limits import require_memory
 from follmer.engine.model import Model
+from follmer.engine.options import Options, table_for
 from follmer.engine.response import compress_tails
 from follmer.engine.sampling import condition, rows_per_chunk
 from follmer.errors import FollmerError

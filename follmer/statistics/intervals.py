@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import Options
-from follmer.engine.limits import MAX_DRAWS, whole_number
+from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk
 from follmer.errors import FollmerError
 from follmer.statistics import normal
@@ -39,8 +39,7 @@ def interval(
 ) -> np.ndarray:
     """`auto` is conformal for a calibrated model, and otherwise quantile. Only `student-t` takes draws."""
     level = one_level(level)
-    if method not in METHODS:
-        raise FollmerError(f"unknown interval method {method!r}; choose from {', '.join(METHODS)}")
+    one_of("interval method", method, METHODS)
     if method == "student-t":
         return _student_t(model, features, level, options, draws, seed, first_row)
     if method == "conformal" or (method == "auto" and model.conformal_scores is not None):
@@ -83,7 +82,7 @@ def _student_t(
     """Föllmer paper, section 5.3: mean ± t·s·√(1 + 1/N), here also held within the target's bounds."""
     from scipy.special import stdtrit
 
-    draws = whole_number("the number of draws", draws, 2, MAX_DRAWS)
+    draws = draw_count(draws, 2)
     found = moments(model, features, draws, seed, options, first_row=first_row)
     half = stdtrit(draws - 1, (1 + level) / 2) * np.sqrt(found[..., 1] * (draws + 1) / (draws - 1))
     transform = model.response.transform
@@ -96,6 +95,11 @@ def conformal_rank(rows: int, level: float) -> int:
     return max(1, math.ceil((rows + 1) * level - 1e-9))  # 10 · 0.9 must not round up to 10
 
 
+def order_statistic(values: np.ndarray, level: float) -> np.ndarray:
+    rank = conformal_rank(len(values), level) - 1
+    return np.partition(values, rank, axis=0)[rank]
+
+
 def _conformal(model: Model, features: np.ndarray, level: float, options: Options) -> np.ndarray:
     scores, transform = model.conformal_scores, model.response.transform
     if scores is None:
@@ -105,9 +109,8 @@ def _conformal(model: Model, features: np.ndarray, level: float, options: Option
             f"a conformal interval at {level:g} needs {math.ceil(level / (1 - level) - 1e-9):,} calibration "
             f"rows, and the model has {len(scores):,}; calibrate on more, or use the quantile method"
         )
-    rank = conformal_rank(len(scores), level) - 1
     # The slack keeps an outcome whose score ties with this one inside, whatever the rounding.
-    size = np.partition(scores, rank, axis=0)[rank].clip(0) * (1 + 1e-9) + 1e-9
+    size = order_statistic(scores, level).clip(0) * (1 + 1e-9) + 1e-9
     before = np.minimum(np.searchsorted(_KNOTS, size) - 1, len(_KNOTS) - 2)
     used, where = np.unique([before, before + 1], return_inverse=True)
     ends, targets = _ends(model, features, _KNOTS[used], options), np.arange(model.targets)

@@ -5,8 +5,8 @@ With several targets, each gets its own marginal probability.
 
 import numpy as np
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.response import latent_interval
 from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
@@ -41,19 +41,6 @@ def cdf_limits(model: Model, features: np.ndarray, y: np.ndarray, options: Optio
 
     held = _HELD if model.targets == 1 else LAW_DRAWS
     return over_chunks(model, features, options, held, (model.targets, 2), work)
-
-
-def pit(
-    model: Model,
-    features: np.ndarray,
-    y: np.ndarray,
-    seed: int,
-    options: Options = DEFAULTS,
-    *,
-    first_row: int = 0,
-) -> np.ndarray:
-    """The randomised CDF at `y`, which is uniform under a right model: (replicates, rows, targets)."""
-    return randomised(cdf_limits(model, features, y, options), seed, first_row)
 
 
 def randomised(limits: np.ndarray, seed: int, first_row: int) -> np.ndarray:

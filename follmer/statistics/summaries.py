@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
 from follmer.statistics import normal

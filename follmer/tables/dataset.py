@@ -69,7 +69,13 @@ def open_dataset(path: str | os.PathLike[str]) -> Dataset:
             raise FollmerError(f"{file.name} has other columns than {next(iter(files)).name}.")
         if own not in schemas:
             schemas.append(own)
+    if len(schemas) > 1:  # a column may be categorical in only some files
+        schemas = [pa.schema(map(_decoded, schema)) for schema in schemas]
     return Dataset(root, files, pa.unify_schemas(schemas, promote_options="permissive"))
+
+
+def _decoded(field: pa.Field) -> pa.Field:
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
 
 
 def is_index(name: str) -> bool:

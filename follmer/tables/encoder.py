@@ -16,8 +16,6 @@ from follmer.tables.frames import Frame, as_frame, find_columns, folded
 from follmer.tables.limits import ABSURD
 from follmer.tables.notices import Notices, counted, named_rows
 
-__all__ = ["CYCLES", "Categorical", "Encoder", "Notices", "Numeric", "squash"]
-
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
 _BLOCK_CELLS = 65_536  # few enough to stay in cache from one pass to the next
 
@@ -141,19 +139,6 @@ class Encoder:
             parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
             read[column.name] = ", ".join(parts)
         return [(name, read.get(name, "left out: an id")) for name in self.names]
-
-    def to_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Plain JSON values and named arrays, for `from_state`."""
-        from follmer.tables.state import to_state
-
-        return to_state(self)
-
-    @staticmethod
-    def from_state(meta: Any, arrays: Any) -> Encoder:
-        """The inverse of `to_state`. Its input is untrusted: anything wrong raises FollmerError."""
-        from follmer.tables.state import from_state
-
-        return from_state(meta, arrays)
 
     def category_places(self) -> Iterator[tuple[Categorical, slice]]:
         """Each categorical column, with the features that it fills."""

@@ -30,6 +30,7 @@ def to_state(encoder: Encoder) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def from_state(meta: Any, arrays: Any) -> Encoder:
+    """The inverse of `to_state`. Its input is untrusted: anything wrong raises FollmerError."""
     _require(isinstance(arrays, Mapping), "tables")
     names = _texts(meta, "names", MAX_COLUMNS)
     numeric = tuple(map(_numeric, _items(meta, "numeric", len(names))))

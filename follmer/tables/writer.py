@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import os
-import struct
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from follmer.atomic import atomic_write
 from follmer.errors import FollmerError
-from follmer.tables.arrow import from_numpy, from_strings, to_numpy, whole
+from follmer.tables.arrow import from_numpy, whole
 from follmer.tables.limits import MAX_OUTPUT_COLUMNS
+from follmer.tables.sinks import PIECE_CELLS, delimited_sink, named_columns, npy_sink, parquet_sink
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".npy")
-_PIECE_CELLS = 1_000_000
-_ROW_GROUP_BYTES = 64 << 20  # Parquet's footer, which stays in memory, grows with the count of row groups
-_NPY_HEADER_BYTES = 128
-_FORMULA = r"^(\s*[=+@-]\s*\S|[\t\r])"
-_SIGNED_NUMBER = r"(?i)^ *[-+](\d*[.,]?\d+(e[-+]?\d+)?|\d+\.|inf) *$"
 
 PathLike = str | os.PathLike[str]
 
@@ -61,22 +54,22 @@ def check_table_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
 
 
 @contextmanager
-def open_output(path: PathLike, inputs: Iterable[PathLike] = (), first_row: int = 0) -> Iterator[Output]:
+def open_output(path: PathLike, first_row: int = 0) -> Iterator[Output]:
     """The format follows the suffix. "-" is CSV on standard output. The long form counts from `first_row`."""
     if os.fspath(path) == "-":
         sys.stdout.flush()
-        with _delimited(sys.stdout.buffer, ",") as append:
+        with delimited_sink(sys.stdout.buffer, ",") as append:
             yield Output(append, False, first_row)
         return
-    check_table_output(path, inputs)
+    check_table_output(path)
     suffix = Path(path).suffix.lower()
     with atomic_write(path) as file:
         if suffix == ".npy":
-            sink = _npy(file)
+            sink = npy_sink(file)
         elif suffix == ".parquet":
-            sink = _parquet(file)
+            sink = parquet_sink(file)
         else:
-            sink = _delimited(file, "\t" if suffix == ".tsv" else ",")
+            sink = delimited_sink(file, "\t" if suffix == ".tsv" else ",")
         with sink as append:
             yield Output(append, suffix == ".npy", first_row)
 
@@ -93,7 +86,7 @@ class Output:
             self._write_array(np.column_stack(list(columns.values())), kept)
         else:
             results = [(name, from_numpy(np.array(values))) for name, values in columns.items()]
-            self._write_table(_named_columns(kept) + results)
+            self._write_table(named_columns(kept) + results)
 
     def write_draws(
         self, draws: np.ndarray, target_names: Sequence[str], kept: pa.Table | None = None, long: bool = False
@@ -106,7 +99,7 @@ class Output:
             self._write_array(draws[:, :, 0] if targets == 1 else draws, kept)
         elif long:
             self._write_long(draws, target_names, kept)
-        elif (width := count * targets + len(_named_columns(kept))) > MAX_OUTPUT_COLUMNS:
+        elif (width := count * targets + len(named_columns(kept))) > MAX_OUTPUT_COLUMNS:
             raise FollmerError(
                 f"The table would have {width:,} columns, and the limit is {MAX_OUTPUT_COLUMNS:,}. "
                 "Use --long for one row a draw, or write a .npy file."
@@ -117,7 +110,7 @@ class Output:
                 columns[:, :, start : start + 256] = draws[start : start + 256].T
             names = [f"{name}_{draw}" for name in target_names for draw in range(count)]
             results = map(from_numpy, columns.reshape(len(names), rows))
-            self._write_table(_named_columns(kept) + list(zip(names, results, strict=True)))
+            self._write_table(named_columns(kept) + list(zip(names, results, strict=True)))
         self._rows += rows
 
     def write_part(
@@ -137,8 +130,8 @@ class Output:
         self, draws: np.ndarray, target_names: Sequence[str], kept: pa.Table | None, first_draw: int = 0
     ) -> None:
         rows, count, targets = draws.shape
-        flat, step = draws.reshape(rows * count, targets), _PIECE_CELLS // (targets + 3)
-        carried = [(name, whole(column)) for name, column in _named_columns(kept)]
+        flat, step = draws.reshape(rows * count, targets), PIECE_CELLS // (targets + 3)
+        carried = [(name, whole(column)) for name, column in named_columns(kept)]
         for start in range(0, max(len(flat), 1), step):
             piece = flat[start : start + step]
             row, draw = np.divmod(np.arange(start, start + len(piece)), count)
@@ -150,7 +143,7 @@ class Output:
             )
 
     def _write_array(self, array: np.ndarray, kept: pa.Table | None) -> None:
-        if _named_columns(kept):
+        if named_columns(kept):
             raise FollmerError(
                 "A .npy file cannot hold kept columns. Leave out --keep, or write Parquet or CSV."
             )
@@ -164,126 +157,3 @@ class Output:
                 f"The output would have two columns called {name!r}. Rename or do not keep it."
             )
         self._append(pa.Table.from_arrays([column for _, column in columns], names))
-
-
-def _named_columns(table: pa.Table | None) -> list[tuple[str, Any]]:
-    return [] if table is None else list(zip(table.column_names, table.columns, strict=True))
-
-
-@contextmanager
-def _npy(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
-    first_shape: tuple[int, ...] = ()
-
-    def append(array: np.ndarray) -> None:
-        nonlocal first_shape
-        first_shape = first_shape or array.shape
-        file.write(np.ascontiguousarray(array, "<f8").reshape(-1).data)
-
-    file.write(bytes(_NPY_HEADER_BYTES))  # room for the header, which needs the count of rows
-    yield append
-    rows = (file.tell() - _NPY_HEADER_BYTES) // (8 * math.prod(first_shape[1:]))
-    header = repr({"descr": "<f8", "fortran_order": False, "shape": (rows, *first_shape[1:])})
-    text = header.encode().ljust(_NPY_HEADER_BYTES - 11) + b"\n"
-    file.seek(0)
-    file.write(np.lib.format.magic(1, 0) + struct.pack("<H", len(text)) + text)
-
-
-@contextmanager
-def _parquet(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
-    import pyarrow.parquet as pq
-
-    writer: Any = None
-    pending: list[pa.Table] = []
-    pending_bytes = 0
-
-    def flush() -> None:
-        nonlocal writer, pending_bytes
-        table = pa.concat_tables(pending) if pending else pa.Table.from_arrays([], [])
-        if writer is None:
-            # Random doubles neither repeat nor compress, and trying costs more than writing them.
-            others = [field.name for field in table.schema if field.type != pa.float64()]
-            writer = pq.ParquetWriter(
-                file,
-                table.schema,
-                compression=dict.fromkeys(others, "snappy") or "none",
-                use_dictionary=others,
-                write_statistics=others,
-            )
-        writer.write_table(table, row_group_size=max(len(table), 1))
-        pending.clear()
-        pending_bytes = 0
-
-    def append(table: pa.Table) -> None:
-        nonlocal pending_bytes
-        pending.append(table)
-        pending_bytes += table.get_total_buffer_size() + 500 * table.num_columns  # an array's own overhead
-        if pending_bytes >= _ROW_GROUP_BYTES:
-            flush()
-
-    try:
-        yield append
-        if pending or writer is None:
-            flush()
-    finally:
-        if writer is not None:
-            writer.close()
-
-
-@contextmanager
-def _delimited(file: BinaryIO, separator: str) -> Iterator[Callable[[Any], None]]:
-    started = False
-    nothing, newline, between = from_strings(["", "\n", separator])
-
-    def append(table: pa.Table) -> None:
-        nonlocal started
-        if not started:
-            names = _safe_text(from_strings(table.column_names)).to_pylist()
-            file.write(f"{separator.join(names)}\n".encode())
-            started = True
-        step = _PIECE_CELLS // table.num_columns + 1
-        for start in range(0, len(table), step):
-            cells = [
-                _cells(name, whole(column)) for name, column in _named_columns(table[start : start + step])
-            ]
-            cells[-1] = pc.binary_join_element_wise(cells[-1], newline, nothing, null_handling="replace")
-            lines = pc.binary_join_element_wise(*cells, between, null_handling="replace")
-            _, offsets, characters = lines.buffers()
-            file.write(characters[: int(np.frombuffer(offsets, np.int64)[len(lines)])])
-
-    yield append
-    file.flush()
-
-
-def _cells(name: str, column: pa.Array) -> pa.Array:
-    if column.type == pa.float64():
-        values = to_numpy(column)
-        # Arrow writes 3.0 as 3, but −0.0 as -0, and whole numbers from 1e10 on with an exponent.
-        size = np.abs(values)
-        awkward = (np.signbit(values) & (size == 0)) | (
-            (size >= 1e10) & (size < 1e18) & (values == np.rint(values))
-        )
-        text = column.cast(pa.large_string())
-        if not awkward.any():
-            return text
-        integers = from_numpy(np.where(awkward, values, 0).astype(np.int64)).cast(pa.large_string())
-        return pc.if_else(from_numpy(awkward), integers, text)
-    try:
-        text = column.cast(pa.large_string())
-    except pa.ArrowException:
-        raise FollmerError(
-            f"Column {name!r} holds {column.type}, which only Parquet output can keep."
-        ) from None
-    return text if pa.types.is_integer(column.type) else _safe_text(text)
-
-
-def _safe_text(text: pa.Array) -> pa.Array:
-    """Quoted where it must be, and behind an apostrophe where a spreadsheet would run it as a formula."""
-    formula = pc.and_not(
-        pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _SIGNED_NUMBER)
-    )
-    nothing, apostrophe, quote = from_strings(["", "'", '"'])
-    text = pc.if_else(formula, pc.binary_join_element_wise(apostrophe, text, nothing), text)
-    # A spreadsheet may split on any of these, and so start a cell in the middle of the text.
-    special = pc.match_substring_regex(text, r'["\r\n\t;,]')
-    quoted = pc.binary_join_element_wise(quote, pc.replace_substring(text, '"', '""'), quote, nothing)
-    return pc.if_else(special, quoted, text)

@@ -2,19 +2,21 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from follmer.engine.backends import Options
-from follmer.engine.limits import whole_number
+from follmer.engine.limits import one_of, whole_number
 from follmer.engine.model import Model, Solver
+from follmer.engine.options import Options
 from follmer.engine.response import compress_tails
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
+from follmer.progress import Progress, silent
 from follmer.statistics.flowmap import FlowMap
 from follmer.tables.notices import counted
 from follmer.tables.training import TrainingSet
@@ -22,7 +24,7 @@ from follmer.train.checkpoint import Checkpoint
 from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import training_backend
 from follmer.train.replicates import Retrained, retrain
-from follmer.train.settings import Progress, Settings, silent
+from follmer.train.settings import Settings
 from follmer.train.workers import IN_TURN, Workers
 
 PROCEDURES = ("default", "paper")
@@ -44,8 +46,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         whole_number("the number of replicates", self.replicates, 2, MAX_REPLICATES)
-        if self.procedure not in PROCEDURES:
-            raise FollmerError(f"unknown procedure {self.procedure!r}; choose from {', '.join(PROCEDURES)}")
+        one_of("procedure", self.procedure, PROCEDURES)
 
 
 def bootstrap_model(
@@ -63,13 +64,11 @@ def bootstrap_model(
             "intervals would be too narrow; reduce each group to one row first"
         )
     paper = plan.procedure == "paper"
-    # The client of a cluster need not have its GPU.
-    here = (
-        replace(settings, backend="auto")
-        if settings.backend == "triton" and workers is not IN_TURN
-        else settings
-    )
-    fit = (_paper_fit if paper else partial(fit_stages, undersmooth=True))(data, here, seed, progress)
+    first = _paper_fit if paper else partial(fit_stages, undersmooth=True)
+    if settings.backend == "triton" and workers is not IN_TURN:  # the client need not have a GPU
+        ((_, fit),) = workers.map(_call, partial(first, data, settings), [seed])
+    else:
+        fit = first(data, settings, seed, progress)
     warm_start, settings = (
         plan.warm_start and not paper,
         replace(settings, threads=workers.threads(settings.threads)),
@@ -115,6 +114,10 @@ def bootstrap_model(
     return replace(model, record=model.record | {"bootstrap": summary})
 
 
+def _call(function: Callable[[int], Fit], seed: int) -> Fit:
+    return function(seed)
+
+
 def _retrain_group(shared: tuple[Fit, TrainingSet, Settings, int, bool], numbers: list[int]) -> Retrained:
     fit, data, settings, seed, warm_start = shared
     return retrain(fit, data, settings, seed, numbers, warm_start)
@@ -147,7 +150,7 @@ def without_strays(fitted: Model, replicates: dict[int, Model], features: np.nda
     return {number: model for (number, model), kept in zip(replicates.items(), near, strict=True) if kept}
 
 
-def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progress) -> Fit:
+def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Fit:
     """Algorithm 1 as printed: a plain ReLU score network, and the exponential integrator with no closing."""
     plain = replace(settings, objective="score", location_scale=False, discrete=False, bounds=None)
     fit = fit_stages(data, plain, seed, progress)

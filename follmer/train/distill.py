@@ -12,18 +12,19 @@ from numbers import Real
 
 import numpy as np
 
-from follmer.engine.backends import Options
 from follmer.engine.limits import MAX_LAYERS, layer_widths
 from follmer.engine.model import Model, Solver
+from follmer.engine.options import Options
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
 from follmer.kernels.contract import TIME_INPUTS, Flow, Network, Transform, adds_noise
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.lesson import Lesson, Member
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, fresh_network, train
 from follmer.train.pairs import choose_conditions, in_state_units, teacher_pairs
-from follmer.train.settings import Progress, Settings, silent
+from follmer.train.settings import Settings
 
 # The mean distance allowed, in conditional standard deviations. It costs about half a percent of CRPS.
 TOLERANCE = 0.05

@@ -10,10 +10,11 @@ import numpy as np
 
 from follmer.engine.path import time_law
 from follmer.kernels.lesson import Lesson, Loss, Member
+from follmer.progress import Progress
 from follmer.train.examples import Examples
 from follmer.train.loop import Schedule, Trained, fresh_network, train
 from follmer.train.recipes import Recipe, Stage, best_recipe
-from follmer.train.settings import Progress, Settings
+from follmer.train.settings import Settings
 
 RECIPES = (
     Recipe("one shape", decay=0.05, lasso=1e6),  # no weight on the condition survives a step

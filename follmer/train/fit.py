@@ -11,6 +11,7 @@ from follmer.engine.response import Response
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import generator_table
 from follmer.kernels.contract import Batch
+from follmer.progress import Progress, silent
 from follmer.tables.training import TrainingSet
 from follmer.train.examples import Examples
 from follmer.train.field import fit_field
@@ -19,7 +20,7 @@ from follmer.train.outline import outline_of
 from follmer.train.recipes import Stage
 from follmer.train.residuals import residual_examples
 from follmer.train.response import learn_response, standard_intervals
-from follmer.train.settings import Progress, Settings, silent
+from follmer.train.settings import Settings
 from follmer.train.steps import choose_solver
 
 

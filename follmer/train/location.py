@@ -17,10 +17,11 @@ from follmer.engine.location import LocationScale, location_and_scale
 from follmer.kernels.contract import Network
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.lesson import Lesson, Loss, Member, Ramps, bent
+from follmer.progress import Progress
 from follmer.train.examples import Examples
 from follmer.train.loop import NO_STEPS, Schedule, Trained, fresh_network, repeated, train
 from follmer.train.recipes import Recipe, Stage, best_recipe
-from follmer.train.settings import Progress, Settings
+from follmer.train.settings import Settings
 
 HIDDEN, FOLDS = (64, 64, 64, 64), 8
 RECIPES = (

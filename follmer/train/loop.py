@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import fall_back, has_gpu_driver, torch_device
+from follmer.engine.backends import torch_device, usable_card
 from follmer.errors import FollmerError
-from follmer.kernels.contract import BackendUnavailable, Network
+from follmer.kernels.contract import Network
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
 from follmer.kernels.lesson import Learner, Lesson, Member, Trainer
@@ -71,15 +71,8 @@ def training_backend(settings: Settings, members: int) -> str:
     # A member has one of the card's processors, worth about a CPU core, so only a crowd repays starting it.
     threads = settings.threads or available_threads()
     crowd = members >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
-    if settings.backend == "triton" or (settings.backend == "auto" and crowd and has_gpu_driver()):
-        from follmer.kernels.gpu.sampler import find_card
-
-        try:
-            if find_card().cuda:  # a fit in Triton's interpreter would take hours
-                return "triton"
-        except BackendUnavailable as error:
-            fall_back(settings.backend, error)
-    return "cpu"
+    card = usable_card(settings.backend) if settings.backend == "triton" or crowd else None
+    return "triton" if card and card.cuda else "cpu"  # a fit in Triton's interpreter would take hours
 
 
 def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings: Settings) -> Trainer:

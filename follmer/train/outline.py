@@ -1,28 +1,25 @@
-"""Reducing the training features to aggregates, and making up plausible conditions from them."""
+"""Reducing the training features to aggregates."""
 
 import math
 
 import numpy as np
 
 from follmer.engine.model import Outline
-from follmer.tables.encoder import Encoder
-from follmer.tables.learning import ONE_HOT_LEVELS
+from follmer.statistics import normal
 
 CLUSTER_ROWS = 100  # the fewest that a cluster describes
 
-_REACH, _LEVELS = 3.0, 33  # quantiles are kept at this many normal scores within ±_REACH
+REACH, _LEVELS = 3.0, 33  # quantiles are kept at this many normal scores within ±REACH
 _FACTORS, _CLUSTERS, _CLUSTER_VALUES = 32, 32, 1 << 17
 _ROWS, _CELLS = 8192, 1 << 20  # of the sample that is summarised
-_LOOSENESS = 0.05  # each score's own noise, so that the copula's rows surround the real ones
-_UNSEEN_SHARE = 0.01
 
 
 def outline_of(features: np.ndarray) -> Outline:
     rng, (rows, width) = np.random.default_rng(0), features.shape
     size = min(rows, _ROWS, max(_CELLS // max(width, 1), 256))
     sample = features[rng.choice(rows, size, replace=False)].astype(np.float64)
-    grid = np.linspace(-_REACH, _REACH, _LEVELS)
-    levels, ordered = _normal_cdf(grid), np.sort(sample, axis=0)
+    grid = np.linspace(-REACH, REACH, _LEVELS)
+    levels, ordered = normal.cdf(grid), np.sort(sample, axis=0)
     scores = np.empty(sample.shape)
     for at, (column, values) in enumerate(zip(ordered.T, sample.T, strict=True)):
         ranks = column.searchsorted(values, "left") + column.searchsorted(values, "right")
@@ -77,57 +74,3 @@ def _best_cut(rows: np.ndarray, rng: np.random.Generator) -> tuple[float, np.nda
     order = along.argsort()
     falls = along[order].cumsum()[counts - 1] ** 2 * len(rows) / (counts * (len(rows) - counts))
     return float(falls.max()), rows[order], int(counts[falls.argmax()])
-
-
-def copula_rows(outline: Outline, encoder: Encoder, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """(rows, width) in float32, which cover each feature's whole range."""
-    scores = _gaussian(outline.loadings * np.float32(math.sqrt(1 - _LOOSENESS**2)), np.float32(1), rows, rng)
-    grid = np.linspace(-_REACH, _REACH, len(outline.quantiles))
-    features = np.empty_like(scores)
-    for at, quantiles in enumerate(outline.quantiles.T):
-        features[:, at] = np.interp(scores[:, at], grid, quantiles)
-    return _with_categories(features, scores, outline.means, encoder, rng)
-
-
-def cluster_rows(outline: Outline, encoder: Encoder, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """(rows, width) in float32, which lie close to the real ones. Without clusters, there are none."""
-    parts, shares = [np.zeros((0, encoder.width), np.float32)], outline.cluster_shares.astype(np.float64)
-    for at, count in enumerate(rng.multinomial(rows, shares / shares.sum()) if len(shares) else ()):
-        mean, spread = outline.cluster_means[at], outline.cluster_spreads[at]
-        offsets = _gaussian(outline.cluster_loadings[at], spread, count, rng)
-        features = (mean + offsets).clip(outline.quantiles[0], outline.quantiles[-1])
-        parts.append(_with_categories(features, offsets / (spread + 1e-6), mean, encoder, rng))
-    return rng.permutation(np.concatenate(parts))
-
-
-def _gaussian(
-    loadings: np.ndarray, spread: np.ndarray | np.float32, rows: int, rng: np.random.Generator
-) -> np.ndarray:
-    """What the factors leave of each feature's variance is its own noise."""
-    shared = rng.standard_normal((rows, len(loadings)), np.float32) @ loadings
-    own = np.sqrt((spread**2 - (loadings**2).sum(axis=0)).clip(0))
-    return shared + own * rng.standard_normal(shared.shape, np.float32)
-
-
-def _with_categories(
-    features: np.ndarray, scores: np.ndarray, means: np.ndarray, encoder: Encoder, rng: np.random.Generator
-) -> np.ndarray:
-    """Make each category one of its levels, or now and then an unseen one."""
-    rows, grid = len(features), np.linspace(-6, 6, 97)
-    for column, place in encoder.category_places():
-        known = len(column.levels)
-        common = min(known, ONE_HOT_LEVELS, column.table.shape[1])
-        # Levels race with exponential times, at their frequencies. The scores bring in the correlations.
-        chances = np.interp(scores[:, place][:, :common], grid, _normal_cdf(grid))
-        shares = means[place][:common].clip(1e-3)
-        levels = (-np.log(chances) / shares).argmin(axis=1) if common else np.zeros(rows, np.int64)
-        if known > common:
-            rare = rng.random(rows) > shares.sum()
-            levels[rare] = rng.integers(common, known, size=rare.sum())
-        levels[rng.random(rows) < _UNSEEN_SHARE] = known
-        features[:, place] = column.table[levels]
-    return features
-
-
-def _normal_cdf(scores: np.ndarray) -> np.ndarray:
-    return np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in scores])

@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, make_sampler
+from follmer.engine.backends import make_sampler
 from follmer.engine.location import LocationScale, location_and_scale
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.errors import FollmerError
 from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.lesson import BATCH_MULTIPLE, Lesson, Loss
-from follmer.train.outline import cluster_rows, copula_rows, outline_of
+from follmer.train.made_up import cluster_rows, copula_rows
+from follmer.train.outline import outline_of
 
 _PAIRS, _PAIR_VALUES, _DRAWS = 1 << 20, 1 << 26, 8
 _HELD_ROWS = 512

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import Options, prepared
+from follmer.engine.backends import prepared
 from follmer.engine.model import Model
+from follmer.engine.options import Options
 from follmer.kernels.contract import Network
 from follmer.kernels.lesson import Lesson, Loss, Member
 from follmer.kernels.noise import Stream, stream_keys

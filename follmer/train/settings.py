@@ -1,22 +1,17 @@
 """What the user may choose about a fit."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from follmer.engine.backends import Options
 from follmer.engine.limits import layer_widths, whole_number
+from follmer.engine.options import Options
 from follmer.engine.path import time_law
 from follmer.errors import FollmerError
 
-Progress = Callable[[str, float], None]  # the stage's name, and the share of it that is done
 Limits = tuple[float | None, float | None]
-
-
-def silent(stage: str, done: float) -> None:
-    """Shows no progress."""
 
 
 @dataclass(frozen=True)

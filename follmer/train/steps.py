@@ -8,7 +8,7 @@ import numpy as np
 
 from follmer.engine.model import Model, Solver
 from follmer.engine.sampling import condition
-from follmer.engine.solvers import solver_table
+from follmer.engine.solvers import second_order_solvers, solver_table
 from follmer.errors import FollmerWarning
 from follmer.kernels.contract import Flow, Transform
 from follmer.kernels.cpu.sampler import CpuSampler
@@ -65,9 +65,8 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
         # 16-bit products run twice as fast, so they are worth up to twice the evaluations.
         if exact is not None and evaluations >= 2 * len(exact.table):
             break
-        choices = [("multistep", evaluations), ("graded", evaluations), ("midpoint", evaluations // 2)]
         ranked = sorted(
-            (measured(*choice) for choice in choices[: 3 - evaluations % 2]), key=lambda s: s.error
+            (measured(*choice) for choice in second_order_solvers(evaluations)), key=lambda s: s.error
         )
         if best := next(filter(passes, ranked), None):
             exact = exact or best

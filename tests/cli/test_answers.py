@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from follmer.predictor import load
+from follmer.loading import load
 from tests.cli.running import people, read_csv, true_mean
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from follmer.cli.training import Training
 from follmer.errors import FollmerError
-from follmer.predictor import load
+from follmer.loading import load
 from follmer.train.settings import Settings
 from tests.cli.running import assert_one_error, people
 

@@ -65,6 +65,8 @@ def test_inpainting_finds_its_mask_and_distils(files, follmer):
         ("fit @grey.npz --target pictures -o out --hidden 8", "--hidden is only for tables"),
         ("fit train.csv --target y -o out --width 8", "--width is only for images"),
         ("sample @grey many.npz --given a -o out.npy", "label '0', in rows 1, 2, 3, 4, was not seen"),
+        ("sample @grey headless.csv -o out.npy", "needs a header"),
+        ("fit @grey.npz --target pictures -o out --checkpoint out", "the same path"),
         ("sample @grey rows.csv -o out.npy", "one column"),
         ("sample @grey @grey.npz -o out.csv", ".npy, .npz or .png"),
         ("sample @grey @grey.npz -o out.png -n 100000", "too large"),
@@ -77,6 +79,7 @@ def test_inpainting_finds_its_mask_and_distils(files, follmer):
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(files, attempt, folder, line, phrase):
     np.savez("many.npz", x=np.zeros((4, 6, 8)), a=np.zeros(4), b=np.ones(4))
+    (folder / "headless.csv").write_text("cat\ndog\n")
     np.savez("pickled.npz", x=np.array([None]))
     (folder / "cut.npz").write_bytes((folder / "many.npz").read_bytes()[:300])
     assert_one_error(attempt(line.replace("@", f"{files}/")), phrase)

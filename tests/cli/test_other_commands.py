@@ -8,7 +8,7 @@ import pytest
 from follmer import __version__
 from follmer.cli.app import COMMANDS
 from follmer.kernels.cpu.sampler import CpuSampler
-from follmer.predictor import load
+from follmer.loading import load
 from tests.cli.running import ROOT, assert_one_error, read_csv, true_mean
 
 

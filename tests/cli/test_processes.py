@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from follmer.predictor import load
+from follmer.loading import load
 from tests.cli.running import assert_one_error, finish, read_csv, start
 
 SAMPLE = ["sample", "model", "rows.csv", "--seed", "1", "--quiet"]

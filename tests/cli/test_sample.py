@@ -9,7 +9,7 @@ import pytest
 
 from follmer.engine.modelfile import load_model, save_model
 from follmer.kernels.contract import Network
-from follmer.predictor import load
+from follmer.loading import load
 from tests.cli.running import people, read_csv, true_mean
 
 

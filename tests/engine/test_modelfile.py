@@ -18,10 +18,10 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from follmer.cli.info import info
-from follmer.engine.backends import Options
 from follmer.engine.container import FORMAT_VERSION, checksum
 from follmer.engine.model import Solver
 from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.export.write import export_onnx
 from tests.export.models import awkward, awkward_table, plain

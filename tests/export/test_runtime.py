@@ -7,7 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from follmer.engine.backends import Options, has_gpu_driver
+from follmer.engine.backends import has_gpu_driver
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.export.runtime import OnnxSampler

@@ -13,15 +13,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from follmer.engine.backends import Options
 from follmer.engine.model import Solver
+from follmer.engine.options import Options
 from follmer.engine.sampling import condition, sample
 from follmer.engine.solvers import SOLVERS, generator_table
 from follmer.errors import FollmerError
 from follmer.export import graphs
 from follmer.export.write import export_onnx
 from follmer.kernels.reference import forward
-from follmer.tables.encoder import Notices
+from follmer.tables.notices import Notices
 from tests.export.models import as_bootstrap, awkward, awkward_table, discrete, fitted, lively, plain
 
 

@@ -4,7 +4,7 @@ import torch
 from sklearn.base import clone
 from sklearn.svm import SVC
 
-from follmer import FollmerError, ImageFlow
+from follmer import FollmerError, ImageFlow, load
 from follmer.images.fit import ImageSettings, fit_images
 from tests.images.cases import NOISE, QUICK, Tiny, blobs
 
@@ -69,14 +69,37 @@ def test_a_resumed_fit_equals_an_uninterrupted_one(tmp_path, own):
     torch.testing.assert_close(resumed.field.state_dict(), whole.field.state_dict(), rtol=0, atol=0)
 
 
-def test_a_checkpoint_of_other_data_or_a_damaged_one_is_not_used(tmp_path):
-    (X, images), settings = blobs(100, 0), QUICK | {"max_steps": 45}
-    ImageFlow(checkpoint=tmp_path, **settings).fit(X, images)
+class Scaled(Tiny):
+    def __init__(self, factor=1.0, fixed=0.0):
+        super().__init__(2, (3, 5, 7))
+        self.factor, self.fixed = factor, torch.nn.Parameter(torch.tensor(fixed), requires_grad=False)
+        self.register_buffer("attention_mask", torch.tensor(-np.inf))
+
+    def forward(self, z, t, condition):
+        return self.factor * super().forward(z, t, condition) + self.fixed
+
+
+def test_a_checkpoint_of_another_run_or_a_damaged_one_is_not_used(tmp_path):
+    X, images = blobs(40, 0)
+
+    def name(images, field):
+        settings = ImageSettings(field=field, max_steps=1, checkpoint=tmp_path)
+        return fit_images(X, images, None, settings, 0).record["checkpoint"]
+
+    first = name(images, Scaled())
     (state,) = tmp_path.iterdir()
     state.write_bytes(state.read_bytes()[:1000])
-    for other in (images[::-1], images):
-        kept, fresh = (ImageFlow(checkpoint=folder, **settings).fit(X, other) for folder in (tmp_path, None))
-        np.testing.assert_array_equal(kept.sample(X[:2], 2, 0), fresh.sample(X[:2], 2, 0))
+    assert name(images, Scaled()) == first
+    others = (images[::-1], Scaled()), (images, Scaled(factor=5.0)), (images, Scaled(fixed=0.5))
+    assert len({first, *(name(*other) for other in others)}) == 4
+
+
+def test_a_finished_fit_removes_its_checkpoint_and_an_infinite_buffer_loads(tmp_path):
+    X, images = blobs(40, 0)
+    model = ImageFlow(field=Scaled(), checkpoint=tmp_path / "state", **QUICK).fit(X, images)
+    assert not list(tmp_path.iterdir())
+    model.save(tmp_path / "model")
+    np.testing.assert_array_equal(load(tmp_path / "model", Scaled()).sample(X, 1, 0), model.sample(X, 1, 0))
 
 
 def test_fitting_leaves_the_users_module_and_generators_alone():

@@ -30,6 +30,7 @@ LEFT = np.indices((8, 8))[1] < 4
         (LABELS, IMAGES, LEFT, "not on two"),
         (IMAGES, IMAGES, None, "no pixel is hidden"),
         (None, IMAGES, LEFT[:4], r"mask has shape \(4, 8\)"),
+        (None, IMAGES, [[1], [1, 0]], "one shape"),
         (None, IMAGES, LEFT * 255, "only true or 1"),
         (IMAGES[::-1], IMAGES, LEFT, "row 1 differ"),
         (IMAGES, np.where(LEFT, IMAGES, np.nan), None, "NaN or infinity"),
@@ -70,6 +71,7 @@ def test_a_wrong_condition_names_its_cause(by_label, by_mask, own_module):
         (by_mask, images, {}, "no pixel is hidden"),
         (by_mask, images[..., 0], {"mask": mask}, "5 × 7 × 1, but the model's are 5 × 7 × 3"),
         (by_mask, images * 255, {"mask": mask}, "far outside"),
+        (own_module, [[1, 2], [3]], {}, "one shape"),
         (own_module, np.zeros((2, 5)), {}, "5"),
     ]
     for model, X, more, message in cases:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from follmer import FollmerError, load
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.engine.solvers import SOLVERS
 from follmer.images.field import Field
 from follmer.images.predictor import ImagePredictor
@@ -34,7 +34,7 @@ def test_every_solver_draws_a_known_law(gaussian, solver):
 
 
 def test_given_noise_is_mapped_as_the_exact_flow_maps_it(gaussian):
-    noise = np.random.default_rng(0).standard_normal((2, 3, 8, 8))
+    noise = np.random.default_rng(0).standard_normal((2, 3, 8, 8), np.float32)[::-1]
     drawn = gaussian.sample([0, 1], noise=noise, solver="midpoint", steps=40, precision="float32")
     np.testing.assert_allclose(drawn, 0.5 * noise, atol=2e-3)
 
@@ -76,7 +76,7 @@ def test_observed_pixels_are_kept_exactly_and_hidden_ones_are_never_read(by_mask
 
 def test_a_label_may_be_spelt_in_any_type(by_label):
     drawn = by_label.sample([3, 7], 2, 0)
-    spellings = ([3.0, 7.0], ["3", " 7"], [[3], [7]], pd.Series([3, 7], dtype="category"), np.uint8([3, 7]))
+    spellings = ([3.0, 7.0], ["3.0", " 7"], [[3], [7]], pd.Series([3, 7], dtype="category"), np.uint8([3, 7]))
     for labels in spellings:
         np.testing.assert_array_equal(by_label.sample(labels, 2, 0), drawn)
     assert by_label.sample([], 2).shape == (0, 2, 8, 8)

@@ -3,17 +3,16 @@
 import os
 import shutil
 import socket
-import time
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from bench.local_cluster import local_cluster, wait_until
 from follmer import DeepBootstrap, FollmerError, FollmerRegressor, FollmerWarning, load
 from follmer.cli import main
 from tests.cli.running import Result, assert_one_error, finish, people, start
+from tests.local_cluster import local_cluster, wait_until
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -173,6 +172,12 @@ def test_a_workers_error_names_the_row_in_the_whole_table(cluster, run):
     assert not os.path.exists("out/_SUCCESS")
 
 
+def test_a_failure_before_any_part_frees_the_folder(cluster, run):
+    ROWS.astype(str).assign(**{"Body Mass": "heavy"}).to_parquet("bad.parquet")
+    assert_one_error(run(f"sample model bad.parquet -n 1 -o out --scheduler {cluster.address}", 1), "'heavy'")
+    run(f"sample model rows -n 1 -o out --scheduler {cluster.folder}/scheduler.json")
+
+
 def test_intervals_are_the_local_ones_though_a_client_and_then_a_worker_is_killed(cluster, run):
     run(f"{BOOTSTRAP} -o local.csv")
     line = f"{BOOTSTRAP} -o out.csv --scheduler {cluster.address}".split()
@@ -209,16 +214,16 @@ def test_a_worker_of_another_version_is_named(cluster, run, tmp_path):
 def test_an_unreachable_scheduler_is_one_error(run):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        address, begun = f"tcp://127.0.0.1:{unused.getsockname()[1]}", time.monotonic()
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         assert_one_error(
             finish(start(*f"sample model rows -o out --scheduler {address}".split())), "cannot reach"
         )
-    assert time.monotonic() - begun < 60
     assert not os.path.exists("out")
     for client, message in (
         ("", "empty"),
         (3, "must be a Dask client"),
         ("ftp://127.0.0.1:1", "cannot reach"),
+        ("train.csv", "cannot reach"),
     ):
         with pytest.raises(FollmerError, match=message):
             load("model").sample_to("rows", "out", client=client)

@@ -1,6 +1,6 @@
 """Adds small models of the current format, with their answers: `python -m tests.saved.make`.
 
-Run it once for each new format. The files of a released format are never written again.
+Run it for each new format or kind of model. A file that exists is never written again.
 """
 
 import json
@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-from follmer import DeepBootstrap, FollmerRegressor, load
+from follmer import DeepBootstrap, FollmerRegressor, ImageFlow, load
 from follmer.engine.container import FORMAT_VERSION
 
 QUERY = pd.DataFrame(
@@ -22,7 +22,14 @@ QUERY = pd.DataFrame(
 )
 
 
+PICTURES = np.random.default_rng(0).random((40, 16, 18, 3))
+
+
 def answers(model):
+    if model.model_.kind.startswith("image"):
+        masked = np.where(np.eye(16, 18)[..., None], PICTURES[:1], np.nan)
+        given = masked if model.model_.conditioning.kind == "mask" else ["b"]
+        return {"row means": model.sample(given, 2, random_state=5, precision="float32").mean(axis=3)}
     if hasattr(model, "confidence"):
         return {"interval": model.confidence_interval(QUERY, 0.6, "symmetric")} | answers(model.predictor_)
     return {
@@ -34,7 +41,7 @@ def answers(model):
 
 if __name__ == "__main__":
     rng, folder = np.random.default_rng(0), Path(__file__).parent / f"format-{FORMAT_VERSION}"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     size = rng.normal(size=800)
     X = pd.DataFrame(
         {
@@ -54,7 +61,13 @@ if __name__ == "__main__":
             "generator": flow.distill(X, 0, hidden=(16, 16), tolerance=0.3),
             "bootstrap": DeepBootstrap(FollmerRegressor(**small), 3).fit(X, pair["level"]),
         }
+    tiny = {"width": 2, "max_steps": 100, "batch_size": 8, "random_state": 0}
+    painter = ImageFlow(**tiny).fit(None, PICTURES, mask=np.eye(16, 18))
+    models["image-flow"] = ImageFlow(**tiny).fit(["a", "b"] * 20, PICTURES)
+    models["image-generator"] = painter.distill(PICTURES, 0, mask=np.eye(16, 18), max_steps=5)
     for name, model in models.items():
+        if (folder / f"{name}.follmer").exists():
+            continue
         model.save(folder / f"{name}.follmer")
         found = answers(load(folder / f"{name}.follmer"))
         (folder / f"{name}.json").write_text(json.dumps(found, default=np.ndarray.tolist) + "\n")

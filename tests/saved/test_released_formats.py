@@ -10,7 +10,7 @@ from tests.saved.make import answers
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("kind", ["flow", "plain", "generator", "bootstrap"])
+@pytest.mark.parametrize("kind", ["flow", "plain", "generator", "bootstrap", "image-flow", "image-generator"])
 def test_a_saved_model_gives_the_answers_that_it_gave_when_saved(version, kind):
     folder = Path(__file__).parent / f"format-{version}"
     found = answers(load(folder / f"{kind}.follmer"))

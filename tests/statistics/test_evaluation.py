@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 
 from follmer import FollmerError
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.statistics.evaluation import SHOWN_ROWS, evaluate, evaluate_batches
 from follmer.statistics.intervals import calibrate
 from follmer.statistics.scores import crps, energy_score

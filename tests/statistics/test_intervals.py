@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from follmer import FollmerError
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.statistics.intervals import calibrate, interval
 from tests.statistics.laws import JUMP, built, column, fitted, simulate, stacked

@@ -3,9 +3,9 @@ import pytest
 from scipy.stats import kstest, norm
 
 from follmer import FollmerError
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
-from follmer.statistics.probabilities import cdf, exceedance, log_prob, pit
+from follmer.statistics.probabilities import cdf, cdf_limits, exceedance, log_prob, randomised
 from follmer.statistics.summaries import quantiles
 from tests.statistics.laws import built, fitted, kinked, simulate
 
@@ -111,9 +111,13 @@ def test_the_pit_of_the_models_own_draws_is_uniform(law):
     model = fitted(law)
     features = model.encoder.encode(simulate(law, 1500, 1)[0])
     y = sample(model, features, 1, 5)[0, :, 0]
-    found = pit(model, features, y, 5)[0]  # the draws' own seed, which must not tie the two together
+    found = randomised(cdf_limits(model, features, y), 5, 0)[
+        0
+    ]  # the draws' own seed, which must not tie the two together
     assert all(kstest(target, "uniform").pvalue > 0.001 for target in found.T)
-    np.testing.assert_array_equal(pit(model, features[1400:], y[1400:], 5, first_row=1400)[0], found[1400:])
+    np.testing.assert_array_equal(
+        randomised(cdf_limits(model, features[1400:], y[1400:]), 5, 1400)[0], found[1400:]
+    )
 
 
 def test_several_targets_have_marginal_probabilities_and_no_density():

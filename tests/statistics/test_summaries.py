@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 from follmer import FollmerError
 from follmer.engine import sampling
-from follmer.engine.backends import Options
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.statistics import quadrature
 from follmer.statistics.probabilities import cdf, log_prob

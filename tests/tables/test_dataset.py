@@ -33,7 +33,7 @@ def test_a_partitioned_folder_gives_its_keys_as_text(tmp_path):
 
 def test_files_are_matched_by_column_name_and_widened(tmp_path):
     pd.DataFrame({"a": [1], "b": [None]}).to_parquet(tmp_path / "0.parquet")
-    pd.DataFrame({"b": ["x"], "a": [2.5]}).to_parquet(tmp_path / "1.parquet")
+    pd.DataFrame({"b": pd.Categorical(["x"]), "a": [2.5]}).to_parquet(tmp_path / "1.parquet")
     assert read_table(tmp_path).to_pydict() == {"a": [1.0, 2.5], "b": [None, "x"]}
 
 

@@ -11,7 +11,9 @@ import pytest
 from scipy import sparse
 
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.tables.encoder import Categorical, Encoder, Notices, Numeric
+from follmer.tables.encoder import Categorical, Encoder, Numeric
+from follmer.tables.notices import Notices
+from follmer.tables.state import from_state, to_state
 from follmer.tables.training import prepare
 
 
@@ -197,14 +199,14 @@ def test_a_constant_column_is_zero_whatever_it_later_holds():
 
 def test_no_usable_feature():
     for X in (np.empty((30, 0)), pd.DataFrame({"id": range(30)})):
-        encoder = Encoder.from_state(*fitted(X).to_state())
+        encoder = from_state(*to_state(fitted(X)))
         assert encoder.width == 0 and encoder.encode(X).shape == (30, 0)
 
 
 def test_state_round_trips_through_strict_json():
     frame = people().assign(one=1)
-    meta, arrays = fitted(frame).to_state()
-    restored = Encoder.from_state(json.loads(json.dumps(meta, allow_nan=False)), arrays)
+    meta, arrays = to_state(fitted(frame))
+    restored = from_state(json.loads(json.dumps(meta, allow_nan=False)), arrays)
     np.testing.assert_array_equal(restored.encode(frame), fitted(frame).encode(frame))
 
 
@@ -217,13 +219,13 @@ def slots(node):
 
 def test_any_damage_to_the_state_is_refused_or_harmless():
     frame = people(30)
-    meta, arrays = fitted(frame).to_state()
+    meta, arrays = to_state(fitted(frame))
     refused = 0
     for node, key in list(slots(meta)):
         good = node[key]
         for node[key] in (None, -1, 0, 10**400, 1e-320, np.nan, np.inf, "", "\ud800", True, [], {}, [[]]):
             try:
-                assert np.isfinite(Encoder.from_state(meta, arrays).encode(frame, Notices())).all()
+                assert np.isfinite(from_state(meta, arrays).encode(frame, Notices())).all()
             except FollmerError:
                 refused += 1
         node[key] = good
@@ -231,7 +233,7 @@ def test_any_damage_to_the_state_is_refused_or_harmless():
     table = arrays["category0"]
     for bad in (None, table[1:], table[:, :0], table[0], table.astype(float), table * np.nan):
         with pytest.raises(FollmerError, match="damaged"):
-            Encoder.from_state(meta, {"category0": bad})
+            from_state(meta, {"category0": bad})
 
 
 def test_imports_stay_light(tmp_path):

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from follmer.errors import FollmerError
-from follmer.tables.encoder import Notices
+from follmer.tables.notices import Notices
 from follmer.tables.training import prepare
 
 

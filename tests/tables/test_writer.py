@@ -9,7 +9,7 @@ import pytest
 
 from follmer.errors import FollmerError
 from follmer.tables.limits import MAX_OUTPUT_COLUMNS
-from follmer.tables.writer import check_output_path, open_output
+from follmer.tables.writer import check_output_path, check_table_output, open_output
 
 TABLES = ["out.parquet", "out.csv", "out.tsv"]
 
@@ -108,8 +108,8 @@ def test_an_input_is_refused_under_any_name(tmp_path):
     (tmp_path / "soft.csv").symlink_to(source)
     os.link(source, tmp_path / "hard.csv")
     for path in (source, tmp_path / "soft.csv", tmp_path / "hard.csv", f"{tmp_path}/./in.csv"):
-        with pytest.raises(FollmerError, match="also an input"), open_output(path, ["absent", source]):
-            pass
+        with pytest.raises(FollmerError, match="also an input"):
+            check_table_output(path, ["absent", source])
     with pytest.raises(FollmerError, match="folder or a device"):
         check_output_path(tmp_path)
 

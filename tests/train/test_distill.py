@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from follmer.engine.backends import Options
 from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from follmer.engine.modelfile import load_model, save_model
 from follmer.errors import FollmerError
 from follmer.tables.training import prepare
-from follmer.train.outline import CLUSTER_ROWS, cluster_rows, copula_rows, outline_of
+from follmer.train.made_up import cluster_rows, copula_rows
+from follmer.train.outline import CLUSTER_ROWS, outline_of
 from tests.export.models import plain
 
 

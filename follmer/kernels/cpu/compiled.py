@@ -81,12 +81,12 @@ def target_machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
     return target.create_target_machine(name, features, opt=3, codemodel="jitdefault", jit=True)
 
 
-def aligned_zeros(count: int, dtype: type = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    size = count * np.dtype(dtype).itemsize
+def aligned_zeros(count: int) -> np.ndarray:
+    """float32 zeros that start on a cache line, so that no vector load straddles two."""
+    size = 4 * count
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype)
+    return raw[start : start + size].view(np.float32)
 
 
 def scratch(count: int) -> np.ndarray:

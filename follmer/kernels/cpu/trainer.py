@@ -7,7 +7,7 @@ from follmer.kernels.cpu.chip import CHUNK, TILE
 from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
-from follmer.kernels.lesson import Lesson, Member
+from follmer.kernels.lesson import Lesson, Member, held_weights
 
 KERNEL = Kernel("training", "train_member")
 
@@ -29,7 +29,7 @@ class CpuTrainer:
         time = lesson.time
         self.law = np.array([time.low, time.high, time.times_t, time.over_sigma], np.float64)
         self.reach = np.full(lesson.targets.shape[2], lesson.reach, np.float32)
-        self.held_weights = np.array([lesson.weights[m.held_rows].sum(dtype=np.float64) for m in members])
+        self.held_weights = held_weights(lesson, members)
         rows = 4 + lesson.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
         self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
 

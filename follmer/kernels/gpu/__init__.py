@@ -1,1 +1,1 @@
-"""The Triton back end. `sampler.gpu_sampler` is the way in, and the only module safe to import anywhere."""
+"""The Triton back end. Only `sampler` and `trainer`, the ways in, can be imported without Triton."""

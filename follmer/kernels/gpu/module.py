@@ -4,6 +4,7 @@ The buffers have a fixed size, so one graph serves every chunk.
 """
 
 import math
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -36,9 +37,11 @@ class GpuModuleSampler:
         self.conditions = torch.zeros(self.capacity, *condition_shape, device=card.device)
         self.turns, self.graph = Turns(card), None
         if card.cuda:
-            with card.current(), self.turns.take(), LAUNCHING:
+            # A module that copies from the host cannot be captured. Its steps are then launched one by one.
+            with card.current(), self.turns.take(), LAUNCHING, suppress(RuntimeError):
                 self.graph = captured(lambda: self._steps({}))
         self.path = f"{card.name} stepped {'bfloat16' if reduced else 'float32'}"
+        self.path += ", without a graph" * (card.cuda and self.graph is None)
 
     def states(self, chunk: Chunk) -> torch.Tensor:
         state, count = self.state, len(chunk.conditions)

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from follmer import FollmerRegressor
-from follmer.engine.backends import Options, prepared
+from follmer.engine.backends import prepared
+from follmer.engine.options import Options
 from follmer.engine.solvers import generator_table, solver_table
 from follmer.kernels.contract import Batch, Flow, Network, Transform
 from follmer.kernels.cpu import interpolation

@@ -15,7 +15,7 @@ def leave_the_interpreter():
 
 
 def fused_resources(capability, reduced=True, moments=False, given_noise=False, **shape):
-    from follmer.kernels.gpu.resources import compile_launch, fused_launch, measure
+    from bench.gpu_resources import compile_launch, fused_launch, measure
 
     flow = random_flow(**shape)
     slots = np.ones((flow.targets, 2))
@@ -28,7 +28,7 @@ def fused_resources(capability, reduced=True, moments=False, given_noise=False, 
 
 
 def kernels_for_many_sizes():
-    from follmer.kernels.gpu.resources import compile_launch, fused_launch
+    from bench.gpu_resources import compile_launch, fused_launch
 
     kernels = set()
     for replicates, steps, rows, draws, first in [(1, 1, 1, 1, 0), (3, 16, 16, 64, 1), (2, 5, 999, 7, 2**40)]:
@@ -41,8 +41,8 @@ def kernels_for_many_sizes():
 
 
 def update_resources(capability, targets):
+    from bench.gpu_resources import compile_launch, measure
     from follmer.kernels.gpu import update
-    from follmer.kernels.gpu.resources import compile_launch, measure
 
     state, table = update.Trajectories.zeros(4, targets, torch.device("cpu")), torch.zeros(1, 8)
     wide = state.z.double()
@@ -58,14 +58,14 @@ def update_resources(capability, targets):
 
 
 def trainer_resources(capability, *shape):
-    from follmer.kernels.gpu.resources import compile_launch, measure
-    from follmer.kernels.gpu.training.resources import blank_launches
+    from bench.gpu_resources import compile_launch, measure
+    from bench.gpu_training_resources import blank_launches
 
     return [measure(compile_launch(launch, capability)) for launch in blank_launches(*shape)]
 
 
 def trainer_kernels_for_many_sizes():
-    from follmer.kernels.gpu.resources import compile_launch
+    from bench.gpu_resources import compile_launch
     from follmer.kernels.gpu.sampler import INTERPRETER
     from follmer.kernels.gpu.training.fused import FusedTrainer
 

@@ -31,7 +31,7 @@ def chosen(backend, members=2, threads=2):
     ],
 )
 def test_where_training_runs(backend, members, threads, driver, device, on_card, monkeypatch):
-    monkeypatch.setattr(loop, "has_gpu_driver", lambda: driver)
+    monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: driver)
     monkeypatch.setattr(
         sampler, "find_card", lambda: replace(sampler.INTERPRETER, device=torch.device(device))
     )
@@ -46,7 +46,7 @@ def test_torch_is_the_reference():
 
 def test_without_triton_only_auto_goes_on(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(loop, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: True)
     with pytest.raises(BackendUnavailable, match="pip install triton"):
         trainer.gpu_trainer(*random_lesson(Loss.SQUARED))
     with pytest.raises(FollmerError, match="triton back end cannot run"):

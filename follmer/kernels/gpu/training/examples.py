@@ -9,6 +9,7 @@ import triton.language as tl
 
 from follmer.kernels.contract import TIME_INPUTS
 from follmer.kernels.gpu.noise import box_muller, uniform
+from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
 from follmer.kernels.lesson import Loss
 
@@ -17,12 +18,6 @@ TIMES = tl.constexpr(TIME_INPUTS)
 TILE = tl.constexpr(layout.TILE)
 STAGED = tl.constexpr(32 * layout.WARPS)  # an example a thread
 GATHERED = tl.constexpr(16)  # features at once
-
-
-@triton.jit
-def clip(values: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """A NaN stays one, so that a diverged member shows."""
-    return tl.where(values < low, low, tl.where(values > high, high, values))
 
 
 @triton.jit

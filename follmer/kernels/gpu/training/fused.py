@@ -11,8 +11,8 @@ from follmer.kernels.gpu.device import Card, Launch
 from follmer.kernels.gpu.noise import INTERPRETED
 from follmer.kernels.gpu.training.kernel import run_batches
 from follmer.kernels.gpu.training.layout import AVERAGED, COPIES, PARAMETERS, TILE, WARPS, WIDTH, Layout
-from follmer.kernels.lesson import BETA_1, BETA_2, Lesson, Member
-from follmer.kernels.torch_parts import held_weights, roster
+from follmer.kernels.lesson import BETA_1, BETA_2, Lesson, Member, held_weights
+from follmer.kernels.torch_parts import roster
 
 
 class FusedTrainer:

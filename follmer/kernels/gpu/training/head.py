@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from follmer.kernels import lesson
+from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
-from follmer.kernels.gpu.training.examples import TILE, clip
+from follmer.kernels.gpu.training.examples import TILE
 
 CRPS = tl.constexpr(lesson.Loss.CRPS.value)
 WIDTH = tl.constexpr(layout.WIDTH)

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 
 from follmer.kernels import lesson
+from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
-from follmer.kernels.gpu.training.examples import TILE, clip, input_panel
+from follmer.kernels.gpu.training.examples import TILE, input_panel
 from follmer.kernels.gpu.training.head import CRPS, WIDTH, judge
 
 BETA_1, BETA_2, EPSILON = map(tl.constexpr, (lesson.BETA_1, lesson.BETA_2, lesson.EPSILON))

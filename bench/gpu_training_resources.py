@@ -1,6 +1,6 @@
 """What the trainer's kernel would use on a card that need not be here.
 
-`python -m follmer.kernels.gpu.training.resources` prints the table in docs/gpu-training.md.
+`python -m bench.gpu_training_resources` prints the table in docs/gpu-training.md.
 TRITON_INTERPRET must be unset.
 """
 
@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import triton
 
+from bench.gpu_resources import compile_launch, measure
 from follmer.kernels.contract import Network
 from follmer.kernels.gpu.device import Card, Launch
-from follmer.kernels.gpu.resources import compile_launch, measure
 from follmer.kernels.gpu.sampler import SHARED_LIMITS
 from follmer.kernels.gpu.training.fused import FusedTrainer
 from follmer.kernels.lesson import Lesson, Loss, Member

@@ -1,6 +1,6 @@
 """Compile the kernels for a card that need not be here, and report what they would use on it.
 
-`python -m follmer.kernels.gpu.resources` prints the table in docs/gpu.md. TRITON_INTERPRET must be unset.
+`python -m bench.gpu_resources` prints the table in docs/gpu.md. TRITON_INTERPRET must be unset.
 """
 
 import re
