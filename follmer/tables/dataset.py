@@ -17,7 +17,7 @@ from follmer.tables.arrow import from_strings
 # It stands in an output folder until the last part does. It is not Parquet, so other readers fail on it too.
 UNFINISHED = "UNFINISHED"
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-_READ_BYTES = 1 << 20
+_READ_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     schemas: list[pa.Schema] = []
     for file in _files(root) if root.is_dir() else [root]:
         try:
-            with pq.ParquetFile(file) as stored:
+            with open_file(file) as stored:
                 files[file], schema = stored.metadata.num_rows, stored.schema_arrow
         except pa.ArrowException:
             raise FollmerError(
@@ -78,6 +78,11 @@ def _decoded(field: pa.Field) -> pa.Field:
     return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
 
 
+def open_file(path: str | Path) -> pq.ParquetFile:
+    """It reads a little of each column at a time, so memory does not follow the size of a row group."""
+    return pq.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False)
+
+
 def is_index(name: str) -> bool:
     """Whether a column is only the row labels that pandas saved."""
     return name.startswith("__index_level_")
@@ -88,7 +93,7 @@ def read_part(part: Part, schema: pa.Schema, size: int) -> Iterator[pa.Table]:
     if not part.rows:
         yield pa.Table.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
         return
-    with pq.ParquetFile(part.file, buffer_size=_READ_BYTES, pre_buffer=False) as stored:
+    with open_file(part.file) as stored:
         lengths = [stored.metadata.row_group(at).num_rows for at in range(stored.num_row_groups)]
         starts = list(accumulate(lengths, initial=0))
         groups = [

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import glob
 import gzip
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,7 @@ from follmer.tables import rows as text_rows
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
 from follmer.tables.frames import DECIMAL_COMMA
 from follmer.tables.rows import Row, Skipped
-from follmer.tables.sources import BATCH_CELLS, Refused, Source, duckdb_batches
+from follmer.tables.sources import BATCH_CELLS, Source
 
 
 def open_text(path: str, zipped: bool, encoding: str = "utf-8-sig") -> IO[str]:
@@ -37,8 +39,7 @@ def delimited_source(path: str, zipped: bool, expected: Sequence[str], skipped: 
             yield from text_rows.split_rows(text, separator)
 
     def quickly(header: Row, size: int) -> Iterator[list[pa.Array]]:
-        for batch in duckdb_batches(
-            "read_csv",
+        for batch in _duckdb_batches(
             path,
             size,
             columns={f"c{at}": "VARCHAR" for at in range(header.extent)},
@@ -52,7 +53,7 @@ def delimited_source(path: str, zipped: bool, expected: Sequence[str], skipped: 
             compression="gzip" if zipped else "none",
         ):
             if _has_joined_rows(batch, separator):
-                raise Refused
+                raise _Refused
             yield batch
 
     def with_commas() -> Iterator[Row]:
@@ -88,7 +89,7 @@ def from_rows(
     def columns(size: int) -> Iterator[list[pa.Array]]:
         done = skipped.rows = 0
         if quickly and header.extent > 1 and not short:
-            with suppress(Refused):
+            with suppress(_Refused):
                 for given in quickly(header, size):
                     batch = _without_blank_rows(given)
                     skipped.rows += len(given[0]) - len(batch[0])
@@ -124,3 +125,31 @@ def _without_blank_rows(columns: list[pa.Array]) -> list[pa.Array]:
         if not blank.any():
             return columns
     return [column.filter(from_numpy(~blank)) for column in columns]
+
+
+def _duckdb_batches(path: str, size: int, **options: Any) -> Iterator[list[pa.Array]]:
+    import duckdb
+
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "enable_external_file_cache": False,
+        "temp_directory": "",
+        "threads": min(4, os.cpu_count() or 1),  # each holds buffers of its own
+    }
+    try:
+        with duckdb.connect(config=config) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            # A path is a pattern to DuckDB, and folders called key=value would become columns.
+            relation = connection.read_csv(glob.escape(path), hive_partitioning=False, **options)
+            stream = getattr(relation, "to_arrow_reader", None) or relation.fetch_arrow_reader
+            for batch in stream(size):
+                yield batch.columns
+    except (duckdb.Error, OSError, pa.ArrowException) as error:
+        raise _Refused(str(error)) from None
+    except RuntimeError as error:  # how DuckDB passes on Ctrl-C
+        raise (KeyboardInterrupt() if "interrupted" in str(error) else error) from None
+
+
+class _Refused(ValueError):
+    """DuckDB cannot read the file."""

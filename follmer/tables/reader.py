@@ -22,7 +22,7 @@ from follmer.tables.delimited import delimited_source, from_rows, open_text
 from follmer.tables.frames import POSITIONAL, as_frame, check_column_count
 from follmer.tables.notices import counted
 from follmer.tables.rows import Skipped
-from follmer.tables.sources import BATCH_CELLS, Source, duckdb_batches
+from follmer.tables.sources import BATCH_CELLS, Source
 
 _OTHER_FORMATS = (b"ARROW1\0", b"BZh91AY&", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
@@ -133,26 +133,18 @@ def _open(path: str, encoding: str, expected: Sequence[str], stack: ExitStack, s
 
 
 def _parquet(path: str) -> Source:
-    import pyarrow.parquet as pq
+    from follmer.tables.dataset import is_index, open_file
 
-    from follmer.tables.dataset import is_index
-
-    with pq.ParquetFile(path) as file:  # DuckDB would rename duplicates, and hide them
+    with open_file(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
     wanted = [at for at, name in enumerate(schema.names) if not is_index(name)]
 
-    def stored(size: int) -> Iterator[list[pa.Array]]:
-        if not rows:
-            yield [pa.nulls(0, kind) for kind in schema.types]
-        elif any(map(pa.types.is_decimal256, schema.types)):  # DuckDB would round them to doubles
-            with pq.ParquetFile(path) as file:
-                yield from (batch.columns for batch in file.iter_batches(size))
-        else:
-            yield from duckdb_batches("read_parquet", path, size)
-
     def columns(size: int) -> Iterator[list[pa.Array]]:
-        for batch in stored(size):
-            yield [_as_saved(batch[at], schema.field(at).type) for at in wanted]
+        if not rows:
+            yield [pa.nulls(0, schema.types[at]) for at in wanted]
+        with open_file(path) as file:
+            for batch in file.iter_batches(size, use_threads=False):
+                yield [batch.column(at) for at in wanted]
 
     return [schema.names[at] for at in wanted], rows, columns, {}
 
@@ -168,13 +160,6 @@ def _folder(path: str) -> Source:
                 yield [column.chunk(0) for column in batch.columns]
 
     return dataset.schema.names, sum(dataset.files.values()), columns, {}
-
-
-def _as_saved(column: pa.Array, saved: pa.DataType) -> pa.Array:
-    """DuckDB forgets a duration's unit, a time's zone, and that a column is categorical."""
-    if pa.types.is_dictionary(saved):
-        return column.dictionary_encode()
-    return column.cast(saved) if pa.types.is_duration(saved) or pa.types.is_timestamp(saved) else column
 
 
 def _npy(path: str) -> Source:
