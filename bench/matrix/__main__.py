@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from bench.matrix.cells import SAMPLE_SIZES, SHAPES, TRAINING_ROWS, Cell, cells, stored, table
 from bench.matrix.tables import draw_plot, matrix_tables
 from bench.report import Record, publish
-from follmer import FollmerRegressor
+from follmer import FollmerRegressor, load
 
 
 def prepare(cell: Cell, folder: Path) -> None:
@@ -43,6 +43,7 @@ def prepare(cell: Cell, folder: Path) -> None:
     if not model.exists():
         fresh = FollmerRegressor(hidden=(shape.width,) * 2, random_state=0, threads=1)
         fresh.fit(*table(shape, TRAINING_ROWS)).save(model)
+    load(model).sample(table(shape, 1)[0], 1000)  # compiles any kernel that a fit does not use
     if cell.interface == "ONNX" and not model.with_suffix(".onnx").exists():
         subprocess.run(
             [sys.executable, "-m", "follmer", "export", model, "-qo", model.with_suffix(".onnx")], check=True

@@ -102,6 +102,8 @@ class OnnxSampler:
         )
         for row in range(0, rows, row_step):
             feed = {name: values[row : row + row_step] for name, values in columns.items()}
+            if "features" in feed:
+                feed["features"] = np.ascontiguousarray(feed["features"], np.float64)
             for draw in range(0, shape[1], draw_step):
                 place = np.s_[row : row + row_step, draw : draw + draw_step]
                 if noise is None or (self.noisy_steps and step_noise is None):
@@ -122,7 +124,7 @@ class OnnxSampler:
         if encoder.categorical:
             encoder.encode(X)  # for its notices of unseen categories, which a graph cannot give
             return dict(zip(("features", "categories"), encoder.raw(X), strict=True))
-        plain = type(X) is np.ndarray and X.dtype == np.float64
+        plain = type(X) is np.ndarray and X.dtype.kind in "biuf"  # converted a chunk at a time
         ready = plain and X.shape[1:] == (len(encoder.names),) == (len(encoder.numeric),)
         return {"features": X if ready else encoder.raw(X)[0]}
 
