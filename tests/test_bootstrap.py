@@ -64,7 +64,12 @@ def test_a_quantile_is_estimated_too(boot, refits):
 def test_a_band_holds_its_share_of_whole_curves_and_is_wider_than_the_intervals(boot):
     curves = statistic(boot.model_, boot.model_.encoder.encode(QUERY))[0][1:, :, 0]
     low, high = boot.confidence_interval(QUERY, 0.8, "band").T
-    assert 0.78 <= ((low <= curves) & (curves <= high)).all(axis=1).mean() <= 0.9
+    assert ((low <= curves) & (curves <= high)).all(axis=1).mean() >= 0.78
+    # Less its allowance for bias, it holds just its share of the curves about their own mean.
+    centred, spread = curves - curves.mean(axis=0), curves.std(axis=0)
+    factor = (high - low) / 2 / (np.abs(curves.mean(axis=0) - boot.predict(QUERY)) + spread)
+    np.testing.assert_allclose(factor, factor[0])
+    assert 0.78 <= (np.abs(centred) <= factor * spread).all(axis=1).mean() <= 0.9
     assert (high - low).mean() > 1.1 * np.ptp(
         boot.confidence_interval(QUERY, 0.8, "symmetric"), axis=1
     ).mean()

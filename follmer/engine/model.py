@@ -88,6 +88,24 @@ class Model(AnyModel):
             )
         return replace(self, field=self.field.select(own), location_scale=stack)
 
+    def put(self, replicate: int, part: "Model") -> "Model":
+        """Overwrite one replicate with a model of one, and return a view of it."""
+        own = self.select(replicate)
+        for stored, values in zip(own._weights(), part._weights(), strict=True):
+            stored[...] = values
+        return own
+
+    def _weights(self) -> list[np.ndarray]:
+        found, stack = [*self.field.weights, *self.field.biases], self.location_scale
+        if stack is not None:
+            found += [
+                *stack.network.weights,
+                *stack.network.biases,
+                stack.summary_centre,
+                stack.summary_spread,
+            ]
+        return found
+
     @staticmethod
     def join(parts: "list[Model]") -> "Model":
         """One bootstrap from models that differ only in their replicates' weights."""

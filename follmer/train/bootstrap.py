@@ -79,18 +79,20 @@ def bootstrap_model(
     settings = replace(settings, backend=backend)
     shared = replace(fit, threads=settings.threads), data, settings, seed, warm_start
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
+    # Each replicate goes straight to its place in the result, so that its weights are held once.
+    model = Model.join([fit.model] * (1 + plan.replicates))
     finished: dict[int, Model] = {}
     for attempt in range(_ATTEMPTS):
         shift = attempt * MAX_REPLICATES
         wanted = [number + shift for number in range(1, plan.replicates + 1) if number not in finished]
-        found = {number: model for number in wanted if (model := checkpoint.read(number))}
+        found = {n: model.put(n - shift, kept) for n in wanted if (kept := checkpoint.read(n))}
         waiting = [number for number in wanted if number not in found]
         size = max(1, min(_group_size(fit, data, settings), -(-len(waiting) // workers.slots)))
         groups = [waiting[start : start + size] for start in range(0, len(waiting), size)]
         progress("replicates", (len(finished) + len(found)) / plan.replicates)
         for group, retrained in workers.map(_retrain_group, shared, groups) if groups else ():
             for place in np.flatnonzero(~retrained.diverged).tolist():
-                found[group[place]] = retrained.model.select(place)
+                found[group[place]] = model.put(group[place] - shift, retrained.model.select(place))
                 checkpoint.write(group[place], found[group[place]])
             progress("replicates", (len(finished) + len(found)) / plan.replicates)
         if found:
@@ -103,8 +105,8 @@ def bootstrap_model(
         if len(finished) < max(2, 0.9 * plan.replicates):
             raise FollmerError(f"{problem}; try a lower learning_rate")
         warnings.warn(f"{problem}, and the result leaves them out", FollmerWarning, stacklevel=2)
+        model = Model.join([fit.model, *(finished[number] for number in sorted(finished))])
     progress("replicates", 1.0)
-    model = Model.join([fit.model, *(finished[number] for number in sorted(finished))])
     summary = {
         "procedure": plan.procedure,
         "warm_start": warm_start,

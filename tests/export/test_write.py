@@ -236,7 +236,7 @@ def test_bad_options_are_refused(tmp_path, options, message):
 
 
 @pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
-def test_a_missing_package_names_the_extra(tmp_path, monkeypatch, package):
+def test_a_missing_package_says_what_to_install(tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(FollmerError, match=r"follmer\[onnx\]"):
+    with pytest.raises(FollmerError, match=f"`pip install {package}`"):
         export_onnx(plain(), tmp_path / "model.onnx")

@@ -36,7 +36,7 @@ class Layout:
             entries.append((terms, units, size, bias, activations))
             terms, size, activations = units, bias + _round_up(units, LANES), activations + terms * CHUNK
         self.shape = np.array([*entries, (0, 0, size, size, activations)], np.int64)
-        self.size, self.activations = size, activations
+        self.size, self.first_size, self.activations = size, entries[1][WEIGHTS], activations
 
         # The number of columns with ramps, then each one's first ramp and column, then the number of ramps.
         firsts = np.flatnonzero(np.diff(ramps.columns, prepend=-1))

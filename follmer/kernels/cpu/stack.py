@@ -18,7 +18,8 @@ class Stack:
     def __init__(self, network: Network, ramps: Ramps) -> None:
         self.layout = layout = Layout(network, ramps)
         self.parameters = layout.pack(network)
-        self.derived = aligned_zeros(self.parameters.size).reshape(self.parameters.shape)
+        # Evaluation derives values only from the first layer.
+        self.derived = aligned_zeros(network.members * layout.first_size).reshape(network.members, -1)
         PREPARE(
             self.parameters,
             self.derived,

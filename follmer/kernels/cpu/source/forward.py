@@ -118,7 +118,9 @@ def prepare_stack(
     parameters: Floats, derived: Floats, size: int, members: int, shape: Longs, spans: Longs, ramps: Floats
 ) -> None:
     for member in range(members):
-        sum_ramps(at(parameters, member * size), at(derived, member * size), shape, spans, ramps)
+        sum_ramps(
+            at(parameters, member * size), at(derived, member * shape[ENTRY + WEIGHTS]), shape, spans, ramps
+        )
 
 
 def evaluate_stack(
@@ -137,7 +139,8 @@ def evaluate_stack(
         locate(activations, shape[TERMS], live, spans, ramps, places)
         for member in range(members):
             forward(
-                at(parameters, member * size), at(derived, member * size), shape, layers, outputs, 1,
+                at(parameters, member * size), at(derived, member * shape[ENTRY + WEIGHTS]),
+                shape, layers, outputs, 1,
                 spans, places, live, activations, activations, 0, results,
             )  # fmt: skip
             for row in range(live):
