@@ -17,7 +17,7 @@ from follmer.tables.limits import ABSURD
 from follmer.tables.notices import Notices, counted, named_rows
 
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
-_BLOCK_CELLS = 65_536  # few enough to stay in cache from one pass to the next
+_BLOCK_CELLS = 8192  # few enough to stay in cache, and for the allocator to reuse their memory
 
 
 @dataclass(frozen=True)
@@ -158,12 +158,12 @@ class Encoder:
 
     def _encode_block(self, numbers: np.ndarray, out: np.ndarray, notices: Notices, first_row: int) -> None:
         centre, spread, flagged, cyclic, periods = self._vectors
-        numbers = np.ascontiguousarray(numbers, np.float64)
-        scaled = numbers - centre
+        scaled = np.subtract(numbers, centre, order="C")
         scaled /= spread
-        if self._ordinary and np.maximum.reduce(np.abs(scaled), None, initial=0) <= 4:
-            out[:, : len(centre)] = scaled
+        out[:, : len(centre)] = scaled
+        if self._ordinary and np.maximum.reduce(np.abs(out[:, : len(centre)]), None, initial=0) < 4:
             return
+        numbers = np.ascontiguousarray(numbers, np.float64)
         flat = scaled.reshape(-1)
         unusual = (~(np.abs(flat) <= 4)).nonzero()[0]
         if len(unusual):

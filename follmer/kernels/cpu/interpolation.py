@@ -1,6 +1,6 @@
 """Many draws of one target from a few dozen trajectories.
 
-A deterministic solver maps noise to the response by one curve a row. That curve is integrated in float32 at
+A deterministic solver maps noise to the response by one curve a row. That curve is integrated at
 evenly spaced noise, and joined by straight lines. Each row is checked on its own: a draw beyond the
 nodes, or in a cell where the curve bends, as it does between two modes, is integrated in full. Either way
 its noise is the one that the plain kernel would give it.
@@ -40,7 +40,7 @@ class InterpolatingSampler:
         middles = (self.scores[1:] + self.scores[:-1]).astype(np.float64) / 2
         self.density = np.exp(-(middles**2) / 2) / np.sqrt(2 * np.pi)
         self.plain, self.path = plain, f"{plain.path}, interpolated"
-        self.curve = CpuSampler(replace(flow, transform=Transform.identity(1)), False)
+        self.curve = CpuSampler(replace(flow, transform=Transform.identity(1)), plain.reduced)
         self.moments = plain.moments
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:
