@@ -13,7 +13,7 @@ from follmer.engine.options import Options
 from follmer.engine.solvers import SOLVERS
 from follmer.images.field import Field
 from follmer.images.predictor import ImagePredictor
-from follmer.images.sampling import image_chunks
+from follmer.images.sampling import image_chunks, sampler_for
 from follmer.kernels.contract import Transform
 from tests.images.cases import ExactGaussian, Tiny, blobs
 
@@ -46,6 +46,16 @@ def test_the_fused_update_agrees_with_torch(by_mask, solver, draws):
     options = {"mask": mask, "solver": solver, "steps": 2, "precision": "float32", "first_row": 2**40}
     fused, plain = (by_mask.sample(images, draws, 5, backend=name, **options) for name in ("triton", "cpu"))
     np.testing.assert_allclose(fused, plain, atol=5e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("solver", ["multistep", "exponential"])
+def test_a_replayed_graph_agrees_with_the_cpu_over_several_chunks(own_module, by_label, solver):
+    for model, X in ((by_label, [1, 5, 7]), (own_module, blobs(3, 1)[0])):
+        options = {"solver": solver, "steps": 4, "precision": "float32"}
+        fused, plain = (model.sample(X, 700, 5, backend=name, **options) for name in ("triton", "cpu"))
+        assert np.abs(fused - plain).mean() < 0.01 * plain.std()  # cuDNN may use TF32
+        assert sampler_for(model.model_, Options(backend="triton")).graph is not None
 
 
 def test_the_fused_update_takes_given_noise(gaussian):
