@@ -52,7 +52,8 @@ class Predictor:
         takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
         parts of a table get the draws that the whole would.
         """
-        model, features, options = self._inputs(X, running)
+        model, options = self._fitted(), chosen_options(self._default_options(), running)
+        features = model.encoder.encode_lazily(X)
         noise, step_noise = _noise(model, "noise", noise, 3), _noise(model, "step_noise", step_noise, 4)
         given = step_noise if noise is None else noise
         if given is not None and n_samples == 1:

@@ -13,7 +13,7 @@ import torch
 from scipy.stats import norm
 
 import follmer
-from follmer import FollmerError, FollmerRegressor, Predictor, load
+from follmer import FollmerError, FollmerRegressor, FollmerWarning, Predictor, load
 from follmer.engine import sampling
 from tests.statistics.laws import built, fitted, simulate, stacked
 
@@ -224,3 +224,16 @@ def test_forked_processes_repeat_a_seed_and_differ_without_one(model):
     same, unseeded = zip(*(results.get(timeout=60) for _ in workers), strict=True)
     assert all(same)
     assert len(set(unseeded)) == 4
+
+
+def test_a_large_array_is_encoded_in_chunks_with_the_same_draws_and_notice(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(300, 2))
+    model = FollmerRegressor(max_steps=20, random_state=0).fit(X, X.sum(axis=1))
+    X[[3, 299], 1] = np.nan
+    with pytest.warns(FollmerWarning, match="rows 4, 300"):
+        whole = model.sample(X, 3, 0)
+    monkeypatch.setattr("follmer.tables.encoder._LAZY_CELLS", 10)
+    monkeypatch.setattr("follmer.engine.sampling.CHUNK_VALUES", 500)
+    with pytest.warns(FollmerWarning, match="rows 4, 300") as heard:
+        np.testing.assert_array_equal(model.sample(X, 3, 0), whole)
+    assert len(heard) == 1

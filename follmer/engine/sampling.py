@@ -17,6 +17,7 @@ from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise, noisy_steps
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.tables.encoder import LazyFeatures
 
 CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
 DEFAULTS = Options()
@@ -56,7 +57,7 @@ def _by_row(
 
 def sample(
     model: Model,
-    features: np.ndarray,
+    features: np.ndarray | LazyFeatures,
     draws: int,
     seed: int,
     options: Options = DEFAULTS,
@@ -110,7 +111,7 @@ def moments(
 
 def _batches(
     model: Model,
-    features: np.ndarray,
+    features: np.ndarray | LazyFeatures,
     draws: int,
     stored: int,
     seed: int,

@@ -17,6 +17,7 @@ from follmer.tables.limits import ABSURD
 from follmer.tables.notices import Notices, counted, named_rows
 
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
+_LAZY_CELLS = 1 << 22
 _BLOCK_CELLS = 8192  # few enough to stay in cache, and for the allocator to reuse their memory
 
 
@@ -77,6 +78,29 @@ def _check_yes_or_no(name: str, values: np.ndarray, first_row: int) -> None:
         raise FollmerError(f"Column {name!r}, {where}: {values[bad[0]]:g} is neither yes (1) nor no (0).")
 
 
+def _warn(notices: Notices) -> None:
+    for message in notices.messages():
+        warnings.warn(message, FollmerWarning, stacklevel=3)
+
+
+@dataclass(frozen=True, eq=False)
+class LazyFeatures:
+    """Encodes each run of rows as it is asked for, and gives its notices with the last."""
+
+    encoder: Encoder
+    numbers: np.ndarray
+    notices: Notices
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        features = self.encoder.encode_numbers(self.numbers[rows], self.notices, rows.start)
+        if rows.stop >= len(self):
+            _warn(self.notices)
+        return features
+
+
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """The layout is: numeric values, missing flags, sin and cos of periods, each category's table row."""
@@ -111,9 +135,13 @@ class Encoder:
                     examples = (labels[code] for code in np.flatnonzero(unseen))
                     heard.unseen(column.name, int(unseen[codes].sum()), examples)
         if notices is None:
-            for message in heard.messages():
-                warnings.warn(message, FollmerWarning, stacklevel=2)
+            _warn(heard)
         return features
+
+    def encode_lazily(self, data: Any) -> np.ndarray | LazyFeatures:
+        """For a caller that only takes consecutive runs of rows. A large array is then never copied whole."""
+        large = self._takes_directly(data) and data.size > _LAZY_CELLS
+        return LazyFeatures(self, data, Notices()) if large else self.encode(data)
 
     def raw(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
         """float64 (rows, numeric) with NaN for missing, and (rows, categorical) of str objects.
