@@ -257,7 +257,10 @@ def test_extra_header_rows_and_duplicates(saved, text, message):
 
 
 def test_a_missing_file_or_a_folder(tmp_path):
-    for path, message in ((tmp_path / "gone.csv", "No such file"), (tmp_path, "directory")):
+    for path, message in (
+        (tmp_path / "gone.csv", "No such file"),
+        (tmp_path, "folder with no Parquet files"),
+    ):
         with pytest.raises(FollmerError, match=message):
             read_table(path)
 
