@@ -81,9 +81,9 @@ def _plain(model: Model, options: Options, latent: bool) -> tuple[Flow, Sampler]
 def _interpolating(model: Model, options: Options, latent: bool, nodes: int) -> tuple[Flow, Sampler]:
     flow, plain = prepared(model, options, latent)
     suits = options.precision == "auto" and flow.targets == 1 and not flow.stochastic
-    return flow, InterpolatingSampler(flow, plain, nodes) if suits and isinstance(
-        plain, CpuSampler
-    ) else plain
+    if suits and isinstance(plain, CpuSampler):
+        return flow, InterpolatingSampler(flow, plain, nodes)
+    return flow, plain
 
 
 _prepared: "WeakKeyDictionary[Model, dict[tuple[Any, ...], tuple[Flow, Sampler]]]" = WeakKeyDictionary()

@@ -1,6 +1,5 @@
 """From images and their conditions to a fitted model."""
 
-import copy
 import json
 import os
 from collections.abc import Callable
@@ -91,7 +90,7 @@ def fit_images(
         kind="image flow",
         response=response,
         conditioning=conditioning,
-        field=Field(copy.deepcopy(network)),
+        field=Field(network),  # the trainer works on a copy
         width=int(settings.width) if own is None else None,
         objective=settings.objective,
         time_range=trained_range(law),

@@ -46,22 +46,18 @@ def run_job(
 ) -> Done:
     """`client` is a Dask client or a scheduler's address. Odd rows are warned of once, at the end."""
     table_for(model, options)
-    seed, keep = (
-        resolve_seed(random_state),
-        (files.keep,) if isinstance(files.keep, str) else tuple(files.keep or ()),
-    )
+    keep = (files.keep,) if isinstance(files.keep, str) else tuple(files.keep or ())
+    # A cluster's client need not have its workers' GPU.
+    here = options if client is None else replace(options, backend="cpu")
+    job = Job(model, work, resolve_seed(random_state), options, keep, work.values_a_row(model, here))
     if client is None:
         if files.part_rows is not None:
             raise FollmerError("only a run on a cluster has parts")
         check_table_output(files.output, [files.conditions])
-        done, messages = _run_here(
-            Job(model, work, seed, options, keep, work.values_a_row(model, options)), files, bar
-        )
+        done, messages = _run_here(job, files, bar)
     else:
         from follmer.jobs.sharding import run_sharded
 
-        # This machine need not have the workers' GPU.
-        job = Job(model, work, seed, options, keep, work.values_a_row(model, replace(options, backend="cpu")))
         with progress_bar(bar) as progress:
             rows, seed, where, messages = run_sharded(
                 job,

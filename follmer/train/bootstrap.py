@@ -1,8 +1,8 @@
 """The deep bootstrap: a fit, then its replicates a group at a time, in bounded memory and resumably."""
 
+import operator
 import os
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -66,13 +66,11 @@ def bootstrap_model(
     paper = plan.procedure == "paper"
     first = _paper_fit if paper else partial(fit_stages, undersmooth=True)
     if settings.backend == "triton" and workers is not IN_TURN:  # the client need not have a GPU
-        ((_, fit),) = workers.map(_call, partial(first, data, settings), [seed])
+        ((_, fit),) = workers.map(operator.call, partial(first, data, settings), [seed])
     else:
         fit = first(data, settings, seed, progress)
-    warm_start, settings = (
-        plan.warm_start and not paper,
-        replace(settings, threads=workers.threads(settings.threads)),
-    )
+    warm_start = plan.warm_start and not paper
+    settings = replace(settings, threads=workers.threads(settings.threads))
     # Back ends round differently, so one serves all groups, however few replicates the last one holds.
     folds = fit.model.location_scale.folds if fit.model.location_scale else 1
     ((_, backend),) = workers.map(training_backend, settings, [plan.replicates * folds])
@@ -114,10 +112,6 @@ def bootstrap_model(
         "checkpoint": checkpoint.name,
     }
     return replace(model, record=model.record | {"bootstrap": summary})
-
-
-def _call(function: Callable[[int], Fit], seed: int) -> Fit:
-    return function(seed)
 
 
 def _retrain_group(shared: tuple[Fit, TrainingSet, Settings, int, bool], numbers: list[int]) -> Retrained:
