@@ -38,7 +38,11 @@ class Dense(nn.Module):
         if not self.side:
             return functional.linear(x, self.weight, self.bias)
         filters = self.weight.view(len(self.weight), self.side, self.side, -1).permute(0, 3, 1, 2)
-        return functional.conv2d(x, filters, self.bias, self.stride, (self.side - 1) // 2)
+        margin = (self.side - 1) // 2
+        if self.stride > 1 and min(x.shape[2:]) < self.side:
+            # On so thin an image, oneDNN's own padding lets stale memory into the bfloat16 weight gradient.
+            x, margin = functional.pad(x, (margin,) * 4), 0
+        return functional.conv2d(x, filters, self.bias, self.stride, margin)
 
 
 class Block(nn.Module):
