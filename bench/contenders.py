@@ -16,8 +16,8 @@ from bench.suite import SUITE
 from bench.workload import Contender, rows_of
 from follmer.engine.backends import make_sampler
 from follmer.engine.options import Options
-from follmer.kernels.contract import Batch, Flow
 from follmer.kernels.gpu.device import GpuSampler
+from follmer.kernels.sampling_spec import Batch, Flow
 
 _CUDA = SUITE.device == "cuda"
 

@@ -15,11 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from follmer.kernels.contract import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow, Network, Transform
-from follmer.kernels.gpu.device import Card, GpuSampler, Launch
+from follmer.kernels.gpu.device import Device, GpuSampler, Launch
 from follmer.kernels.gpu.fused import FusedFlow
 from follmer.kernels.gpu.layout import Layout
 from follmer.kernels.gpu.sampler import SHARED_LIMITS
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow, Network, Transform
 
 TENSOR_CORE = re.compile(r"\bHG?MMA\b")
 
@@ -54,9 +54,9 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     return launch.kernel.warmup(grid=(launch.programs,), **launch.keywords)
 
 
-def fused_launch(flow: Flow, batch: Batch, reduced: bool, moments: bool, capability: int) -> Launch:
-    card = Card(torch.device("cpu"), SHARED_LIMITS[capability], processors=1)
-    fused = FusedFlow(flow, Layout.of(flow.field, reduced), card)
+def fused_launch(flow: Flow, batch: Batch, half_precision: bool, moments: bool, capability: int) -> Launch:
+    card = Device(torch.device("cpu"), SHARED_LIMITS[capability], processors=1)
+    fused = FusedFlow(flow, Layout.of(flow.field, half_precision), card)
     sampler = GpuSampler("offline", card, fused)
     uploaded = sampler.upload(batch)
     return fused.plan(uploaded, sampler.allocate(uploaded, moments), moments)

@@ -11,11 +11,11 @@ import torch
 import triton
 
 from bench.gpu_resources import compile_launch, measure
-from follmer.kernels.contract import Network
-from follmer.kernels.gpu.device import Card, Launch
+from follmer.kernels.gpu.device import Device, Launch
 from follmer.kernels.gpu.sampler import SHARED_LIMITS
 from follmer.kernels.gpu.training.fused import FusedTrainer
-from follmer.kernels.lesson import Lesson, Loss, Member
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 
 # Chip, loss, hidden layers, targets and features.
 CASES = (
@@ -31,13 +31,18 @@ CASES = (
 def blank_launches(loss: Loss, layers: int, targets: int, features: int) -> tuple[Launch, Launch]:
     """The launches that learn and judge, on zeros of the right shapes."""
     inputs, y = (np.zeros((1, 1, width), np.float32) for width in (features, targets))
-    lesson, rows = Lesson(loss, inputs, y, y, np.ones(1, np.float32), batch=256), np.zeros(1, np.int64)
+    problem, rows = (
+        TrainingProblem(loss, inputs, y, y, np.ones(1, np.float32), batch=256),
+        np.zeros(1, np.int64),
+    )
     weights = tuple(
-        np.zeros((1, *shape), np.float32) for shape in pairwise(lesson.layer_sizes((64,) * layers))
+        np.zeros((1, *shape), np.float32) for shape in pairwise(problem.layer_sizes((64,) * layers))
     )
     start = Network(weights, tuple(weight[:, 0] for weight in weights))
-    card = Card(torch.device("cpu"), SHARED_LIMITS[90], processors=1)
-    return FusedTrainer(lesson, [Member(0, 0, rows, rows)], start, card).plan(rows, range(1), np.ones(1), 0.1)
+    card = Device(torch.device("cpu"), SHARED_LIMITS[90], processors=1)
+    return FusedTrainer(problem, [Member(0, 0, rows, rows)], start, card).plan(
+        rows, range(1), np.ones(1), 0.1
+    )
 
 
 def main() -> None:

@@ -28,8 +28,8 @@ from follmer.engine.sampling import sample
 from follmer.engine.solvers import SOLVERS, solver_table
 from follmer.export.runtime import OnnxSampler, import_onnxruntime
 from follmer.export.write import export_onnx
-from follmer.kernels.contract import Network
 from follmer.kernels.reference import forward
+from follmer.kernels.sampling_spec import Network
 from follmer.tables.training import prepare
 from follmer.train.distill import distill
 from follmer.train.fit import fit_model

@@ -11,9 +11,9 @@ import torch
 import torch._inductor.config
 
 from bench.workload import Contender
-from follmer.kernels.contract import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow
 from follmer.kernels.cpu.threads import run_pieces
 from follmer.kernels.reference import to_response
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow
 
 # From noise, (rows, draws, 1), and conditions, (rows, features), to the final state. All are float32.
 Solve = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -50,9 +50,9 @@ def plain_loop(flow: Flow, device: str) -> Solve:
     times = torch.tensor(flow.table[:, :TIME_INPUTS], dtype=torch.float32, device=device)
 
     def solve(noise: torch.Tensor, conditions: torch.Tensor) -> torch.Tensor:
-        z, repeated = noise.reshape(-1, 1), conditions.repeat_interleave(noise.shape[1], dim=0)
+        z, replay_schedule = noise.reshape(-1, 1), conditions.repeat_interleave(noise.shape[1], dim=0)
         for time, size in zip(times, flow.table[:, STEP_SIZE].tolist(), strict=True):
-            z = z + size * network(torch.cat([z, time.expand(len(z), -1), repeated], dim=1))
+            z = z + size * network(torch.cat([z, time.expand(len(z), -1), replay_schedule], dim=1))
         return z.view_as(noise)
 
     return solve

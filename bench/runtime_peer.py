@@ -11,7 +11,7 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bench.peers import STEP_SIZE, Solve, Tuning, first_layer
-from follmer.kernels.contract import Flow
+from follmer.kernels.sampling_spec import Flow
 
 
 def euler_graph(flow: Flow, hoisted: bool) -> ModelProto:

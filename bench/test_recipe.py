@@ -9,7 +9,7 @@ from bench.contenders import peer
 from bench.problems import simulate
 from bench.suite import SUITE
 from bench.workload import check
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.options import PAPER_STEPS, Options
 from follmer.engine.sampling import condition, sample
 from follmer.statistics.scores import crps
@@ -67,7 +67,7 @@ def test_default(record, law):
 
     wanted = run(replace(options, backend="torch"))
     assert (np.abs(run() - wanted).mean(axis=2) / wanted.std(axis=2)).mean() < 0.01
-    flow, sampler = prepared(model, options, draws=SUITE.draws)
+    flow, sampler = get_sampler(model, options, draws=SUITE.draws)
     scored = quality(model, options, law, held, features)
     record(
         run, name="default", how=f"{model.solver.name}, {sampler.path}", evaluations=len(flow.table), **scored
@@ -77,7 +77,7 @@ def test_default(record, law):
 def test_papers_recipe(record, law):
     model, held, features = fitted(law, location_scale=False, objective="velocity")
     options = Options("euler", PAPER_STEPS, closing_step=False, backend="cpu", precision="float32")
-    flow = prepared(model, options)[0]
+    flow = get_sampler(model, options)[0]
     batch = replace(condition(model, features[: SUITE.plain_rows]), draws=SUITE.draws)
     contender = peer("plain loop", flow, batch, threads=1)
     check(contender, flow, batch)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from bench.suite import SUITE
-from bench.training import BLEND, NETWORKS, RATE, held_out_loss, problem, single_fit, stacked_fit
+from bench.training import EMA_RATE, NETWORKS, RATE, held_out_loss, make_problem, single_fit, stacked_fit
 from follmer.kernels.gpu.trainer import gpu_trainer
 from follmer.kernels.torch_parts import captured
 
@@ -15,25 +15,25 @@ BATCH, STEPS, CHECKED = 256, SUITE.round_steps, 4
 ON_CARD = SUITE.device == "cuda"
 
 
-def fused(lesson, members, start):
+def fused(problem, members, start):
     """Each contender gives a round of steps that waits for the card, and a way to read its weights."""
-    trainer, everyone = gpu_trainer(lesson, members, start), np.arange(len(members))
+    trainer, everyone = gpu_trainer(problem, members, start), np.arange(len(members))
     assert trainer.path.endswith("fused")
 
     def result():
         trainer.keep(everyone)
         return trainer.kept()
 
-    return lambda: trainer.advance(everyone, range(STEPS), np.full(len(members), RATE), BLEND), result
+    return lambda: trainer.advance(everyone, range(STEPS), np.full(len(members), RATE), EMA_RATE), result
 
 
-def single(lesson, members, start):
-    step, result = single_fit(lesson, members[0], start, SUITE.device)
+def single(problem, members, start):
+    step, result = single_fit(problem, members[0], start, SUITE.device)
     return round_of(step), result
 
 
-def stacked(lesson, members, start):
-    step, result = stacked_fit(lesson, members, start, SUITE.device)
+def stacked(problem, members, start):
+    step, result = stacked_fit(problem, members, start, SUITE.device)
     # The closure also keeps the step's tensors alive, which a graph does not.
     graph = captured(step) if ON_CARD else None
     return round_of(lambda: graph.replay() if graph else step()), result
@@ -58,12 +58,12 @@ CONTENDERS = {"fused": fused, "single fits": single, "stacked torch": stacked}
 def test_training(measure, network, count, name):
     torch.manual_seed(0)
     # In a loop, every fit costs the same, so one is timed.
-    lesson, members, start = problem(network, BATCH, 1 if name == "single fits" else count)
-    run, result = CONTENDERS[name](lesson, members, start)
+    problem, members, start = make_problem(network, BATCH, 1 if name == "single fits" else count)
+    run, result = CONTENDERS[name](problem, members, start)
     run()
     few = slice(-CHECKED, None)
-    initial, wanted = (held_out_loss(lesson, members[few], start.select(few), steps) for steps in (0, STEPS))
-    reached = held_out_loss(lesson, members[few], result().select(few))
+    initial, wanted = (held_out_loss(problem, members[few], start.select(few), steps) for steps in (0, STEPS))
+    reached = held_out_loss(problem, members[few], result().select(few))
     gain = initial - wanted if ON_CARD else initial / 20  # a dry run is too short to learn anything
     # The fused trainer sees the reference's batches. Torch draws its own, and must learn about as much.
     assert abs(reached - wanted) < (0.02 if name == "fused" else 0.3) * gain

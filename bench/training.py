@@ -19,42 +19,42 @@ from bench.peers import linear
 from bench.problems import simulate
 from bench.report import Record, Row, judged, markdown, publish
 from bench.workload import FEATURES
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.trainer import CpuTrainer
-from follmer.kernels.lesson import BETA_1, BETA_2, EPSILON, Lesson, Loss, Member
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.reference import forward
 from follmer.kernels.reference_trainer import ReferenceTrainer, gaussian_crps
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import BETA_1, BETA_2, EPSILON, Loss, Member, TrainingProblem
 from follmer.train.loop import fresh_network
 
 NETWORKS = {"field": (Loss.FIELD, (64, 64)), "location-scale": (Loss.CRPS, (64, 64, 64))}
 # Batch, members and threads.
 SHAPES = [*itertools.product((128, 256), (8, 32), (1,)), (256, 32, 2)]
 ROWS, HELD_ROWS, STEPS, ROUNDS = 5000, 256, 40, 3
-RATE, BLEND = 3e-3, 0.1
+RATE, EMA_RATE = 3e-3, 0.1
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 TorchFit = tuple[Callable[[], None], Callable[[], Network]]  # take a step; read the averaged weights
-Fit = Callable[[Lesson, list[Member], Network, int], Network]  # the last argument is the threads
+Fit = Callable[[TrainingProblem, list[Member], Network, int], Network]  # the last argument is the threads
 
 
-def fused(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+def fused(problem: TrainingProblem, members: list[Member], start: Network, threads: int) -> Network:
     """Unlike its peers it also pays for the held-out loss, which it cannot skip."""
-    trainer, everyone = CpuTrainer(lesson, members, start, threads), np.arange(len(members))
-    trainer.advance(everyone, range(STEPS), np.full(len(members), RATE), BLEND)
+    trainer, everyone = CpuTrainer(problem, members, start, threads), np.arange(len(members))
+    trainer.advance(everyone, range(STEPS), np.full(len(members), RATE), EMA_RATE)
     trainer.keep(everyone)
     return trainer.kept()
 
 
-def single_fits(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+def single_fits(problem: TrainingProblem, members: list[Member], start: Network, threads: int) -> Network:
     torch.set_num_threads(threads)
-    fits = (single_fit(lesson, member, start.select(slice(n, n + 1))) for n, member in enumerate(members))
+    fits = (single_fit(problem, member, start.select(slice(n, n + 1))) for n, member in enumerate(members))
     return Network.join([_finish(fit) for fit in fits])
 
 
-def stacked(lesson: Lesson, members: list[Member], start: Network, threads: int) -> Network:
+def stacked(problem: TrainingProblem, members: list[Member], start: Network, threads: int) -> Network:
     torch.set_num_threads(threads)
-    return _finish(stacked_fit(lesson, members, start))
+    return _finish(stacked_fit(problem, members, start))
 
 
 def _finish(fit: TorchFit) -> Network:
@@ -64,24 +64,26 @@ def _finish(fit: TorchFit) -> Network:
     return result()
 
 
-def single_fit(lesson: Lesson, member: Member, start: Network, device: str = "cpu") -> TorchFit:
+def single_fit(problem: TrainingProblem, member: Member, start: Network, device: str = "cpu") -> TorchFit:
     layers = [linear(w[0], b[0]) for w, b in zip(start.weights, start.biases, strict=True)]
-    network = nn.Sequential(*[part for layer in layers for part in (layer, _activation(lesson))][:-1])
+    network = nn.Sequential(*[part for layer in layers for part in (layer, _activation(problem))][:-1])
     step, averaged = _torch_step(
-        lesson, network, list(network.to(device).parameters()), member.train_rows, ()
+        problem, network, list(network.to(device).parameters()), member.train_rows, ()
     )
     return step, lambda: Network(
         _arrays(w.T[None] for w in averaged[::2]), _arrays(b[None] for b in averaged[1::2])
     )
 
 
-def stacked_fit(lesson: Lesson, members: list[Member], start: Network, device: str = "cpu") -> TorchFit:
+def stacked_fit(
+    problem: TrainingProblem, members: list[Member], start: Network, device: str = "cpu"
+) -> TorchFit:
     weights, biases = (
         [nn.Parameter(torch.tensor(p, device=device)) for p in parts]
         for parts in (start.weights, start.biases)
     )
-    network = partial(forward, weights, biases, activation=_activation(lesson))
-    step, averaged = _torch_step(lesson, network, weights + biases, members[0].train_rows, (len(members),))
+    network = partial(forward, weights, biases, activation=_activation(problem))
+    step, averaged = _torch_step(problem, network, weights + biases, members[0].train_rows, (len(members),))
     return step, lambda: Network(_arrays(averaged[: len(weights)]), _arrays(averaged[len(weights) :]))
 
 
@@ -89,12 +91,12 @@ def _arrays(tensors: Iterable[torch.Tensor]) -> tuple[np.ndarray, ...]:
     return tuple(tensor.cpu().numpy() for tensor in tensors)
 
 
-def _activation(lesson: Lesson) -> nn.Module:
-    return nn.SiLU() if lesson.loss == Loss.CRPS else nn.ReLU(inplace=True)
+def _activation(problem: TrainingProblem) -> nn.Module:
+    return nn.SiLU() if problem.loss == Loss.CRPS else nn.ReLU(inplace=True)
 
 
 def _torch_step(
-    lesson: Lesson,
+    problem: TrainingProblem,
     network: Forward,
     parameters: list[Any],
     pool: np.ndarray,
@@ -102,18 +104,18 @@ def _torch_step(
 ) -> tuple[Callable[[], None], list[torch.Tensor]]:
     """A step on the rows in `pool`, with a batch for each member of `stack`, and the averages it moves."""
     device, graphed = parameters[0].device, bool(stack) and parameters[0].is_cuda
-    columns = (lesson.inputs[0], lesson.targets[0], lesson.widths[0], lesson.weights[:, None])
+    columns = (problem.inputs[0], problem.targets[0], problem.widths[0], problem.weights[:, None])
     table, sizes = torch.from_numpy(np.hstack(columns)[pool]).to(device), [part.shape[1] for part in columns]
     optimiser = torch.optim.AdamW(
-        parameters, RATE, (BETA_1, BETA_2), EPSILON, lesson.decay, fused=True, capturable=graphed
+        parameters, RATE, (BETA_1, BETA_2), EPSILON, problem.decay, fused=True, capturable=graphed
     )
     averaged = [part.detach().clone() for part in parameters]
 
     def step() -> None:
-        rows = torch.randint(len(table), (*stack, lesson.batch), device=device)
+        rows = torch.randint(len(table), (*stack, problem.batch), device=device)
         x, target, width, weight = nn.functional.embedding(rows, table).split(sizes, dim=-1)
         y = torch.addcmul(target, width, torch.empty_like(target).uniform_(-0.5, 0.5))
-        if lesson.loss == Loss.CRPS:
+        if problem.loss == Loss.CRPS:
             losses = gaussian_crps(y, *network(x).chunk(2, dim=-1))
         else:
             angle, w = torch.empty_like(y).uniform_(0, math.pi / 2), torch.randn_like(y)
@@ -121,10 +123,10 @@ def _torch_step(
             u = network(torch.cat([t * y + sigma * w, t, sigma, x], dim=-1))
             losses = (u - (sigma * y - t * w)).square()
         optimiser.zero_grad()
-        ((weight * losses).sum() / lesson.batch).backward()
+        ((weight * losses).sum() / problem.batch).backward()
         optimiser.step()
         with torch.no_grad():
-            torch._foreach_lerp_(averaged, parameters, BLEND)
+            torch._foreach_lerp_(averaged, parameters, EMA_RATE)
 
     return step, averaged
 
@@ -132,34 +134,36 @@ def _torch_step(
 FITS: dict[str, Fit] = {"fused": fused, "single fits": single_fits, "stacked torch": stacked}
 
 
-def problem(network: str, batch: int, count: int) -> tuple[Lesson, list[Member], Network]:
+def make_problem(network: str, batch: int, count: int) -> tuple[TrainingProblem, list[Member], Network]:
     rng, (loss, hidden) = np.random.default_rng(0), NETWORKS[network]
     data = simulate("M1", ROWS, rng)
     x = np.hstack([data.X, rng.normal(size=(ROWS, FEATURES - data.X.shape[1]))]).astype(np.float32)
     y = ((data.y - data.y.mean()) / data.y.std()).astype(np.float32)[None, :, None]
-    lesson = Lesson(loss, x[None], y, np.full_like(y, 0.01), np.ones(ROWS, np.float32), batch, decay=0.01)
+    problem = TrainingProblem(
+        loss, x[None], y, np.full_like(y, 0.01), np.ones(ROWS, np.float32), batch, decay=0.01
+    )
     held, train = np.split(np.arange(ROWS), [HELD_ROWS])
     members = [Member(0, key, train, held) for key in stream_keys(0, Stream.TRAINING, range(count)).tolist()]
-    return lesson, members, fresh_network(members, lesson.layer_sizes(hidden))
+    return problem, members, fresh_network(members, problem.layer_sizes(hidden))
 
 
-def held_out_loss(lesson: Lesson, members: list[Member], network: Network, steps: int = 0) -> float:
+def held_out_loss(problem: TrainingProblem, members: list[Member], network: Network, steps: int = 0) -> float:
     """By the reference trainer, after it takes `steps` from `network`."""
-    trainer, count = ReferenceTrainer(lesson, members, network), len(members)
-    return float(trainer.advance(np.arange(count), range(steps), np.full(count, RATE), BLEND).mean())
+    trainer, count = ReferenceTrainer(problem, members, network), len(members)
+    return float(trainer.advance(np.arange(count), range(steps), np.full(count, RATE), EMA_RATE).mean())
 
 
 def measure(network: str, batch: int, count: int, threads: int) -> Record:
-    lesson, members, start = problem(network, batch, count)
-    initial, wanted = (held_out_loss(lesson, members, start, steps) for steps in (0, STEPS))
+    problem, members, start = make_problem(network, batch, count)
+    initial, wanted = (held_out_loss(problem, members, start, steps) for steps in (0, STEPS))
     for name, fit in FITS.items():
         # The fused trainer sees the reference's batches. Torch draws its own, and must learn as much.
-        reached = held_out_loss(lesson, members, fit(lesson, members, start, threads))
+        reached = held_out_loss(problem, members, fit(problem, members, start, threads))
         assert abs(reached - wanted) < (0.01 if fit is fused else 0.2) * (initial - wanted), name
 
     seconds = dict.fromkeys(FITS, math.inf)
     for name in list(FITS) * ROUNDS:  # interleaved, so that a slow spell falls on all alike
-        took = timeit.timeit(partial(FITS[name], lesson, members, start, threads), number=1)
+        took = timeit.timeit(partial(FITS[name], problem, members, start, threads), number=1)
         seconds[name] = min(seconds[name], took)
     shape = {"network": network, "batch": batch, "members": count, "threads": threads}
     return shape | {"steps": STEPS, "seconds": seconds}

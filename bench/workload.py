@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from follmer.engine.solvers import solver_table
-from follmer.kernels.contract import Batch, Flow
 from follmer.kernels.reference import ReferenceSampler
+from follmer.kernels.sampling_spec import Batch, Flow
 from tests.kernels.cases import random_batch, random_flow
 
 FEATURES = 13
@@ -50,7 +50,7 @@ class Contender:
 
     run: Callable[[], None]
     out: torch.Tensor  # (replicates, rows, draws, 1), float64
-    reduced: bool  # it multiplies in 16 bits
+    half_precision: bool  # it multiplies in 16 bits
     noise: torch.Tensor | None = None  # as `out`: what the last run drew, unless that is the Philox stream
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -79,5 +79,5 @@ def check(contender: Contender, flow: Flow, batch: Batch) -> float:
         spread = ((wanted - part.location[:, :, None]) / part.scale[:, :, None]).std()
         errors.append((np.abs(drawn - wanted) / part.scale[:, :, None] / spread).ravel())
     error = np.concatenate(errors)
-    assert error.mean() < _REDUCED_ERROR if contender.reduced else error.max() < _FLOAT32_ERROR
+    assert error.mean() < _REDUCED_ERROR if contender.half_precision else error.max() < _FLOAT32_ERROR
     return float(error.mean())

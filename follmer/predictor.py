@@ -10,7 +10,7 @@ from follmer.engine import sampling
 from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
 from follmer.engine.modelfile import save_model
-from follmer.engine.options import Options, Running, chosen_options
+from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.errors import FollmerError
 from follmer.statistics import evaluation, intervals, probabilities, summaries
@@ -44,7 +44,7 @@ class Predictor:
         noise: Any = None,
         step_noise: Any = None,
         first_row: int = 0,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """Draws from each row's law: (rows, n_samples).
 
@@ -52,7 +52,7 @@ class Predictor:
         takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
         parts of a table get the draws that the whole would.
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), running)
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         features = model.encoder.encode_lazily(X)
         noise, step_noise = _noise(model, "noise", noise, 3), _noise(model, "step_noise", step_noise, 4)
         given = step_noise if noise is None else noise
@@ -64,14 +64,14 @@ class Predictor:
         )
         return _shaped(model, draws)
 
-    def predict(self, X: Any, **running: Unpack[Running]) -> np.ndarray:
+    def predict(self, X: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """The conditional mean: (rows,)."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         return _shaped(model, summaries.mean(model, features, options))
 
-    def predict_quantiles(self, X: Any, levels: Any, **running: Unpack[Running]) -> np.ndarray:
+    def predict_quantiles(self, X: Any, levels: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """(rows, levels), in the order of `levels`, which lie between 0 and 1."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         return _shaped(model, summaries.quantiles(model, features, levels, options))
 
     def predict_interval(
@@ -82,40 +82,40 @@ class Predictor:
         *,
         n_samples: int = intervals.PAPER_DRAWS,
         random_state: Any = 0,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """Where a new response falls: (rows, 2).
 
         `method` is "quantile", "conformal", "student-t" (which takes `n_samples` draws) or "auto": conformal
         once the model is calibrated, and quantile until then.
         """
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         seed = resolve_seed(random_state)
         ends = intervals.interval(model, features, level, method, options, draws=n_samples, seed=seed)
         return _shaped(model, ends)
 
-    def cdf(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+    def cdf(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """P(Y ≤ y): (rows,). `y` is one number, or one for each row. Several targets get marginals."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         return _shaped(
             model, probabilities.cdf(model, features, thresholds(model, y, len(features)), options)
         )
 
-    def exceedance(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+    def exceedance(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """P(Y > y), as `cdf`."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         y = thresholds(model, y, len(features))
         return _shaped(model, probabilities.exceedance(model, features, y, options))
 
-    def log_prob(self, X: Any, y: Any, **running: Unpack[Running]) -> np.ndarray:
+    def log_prob(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """(rows,), for one target: the log mass of a whole number, point mass or bound, else log density."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         found = probabilities.log_prob(model, features, thresholds(model, y, len(features)), options)
         return found if model.kind == "bootstrap" else found[0]
 
-    def calibrate(self, X: Any, y: Any, **running: Unpack[Running]) -> Self:
+    def calibrate(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> Self:
         """Make `predict_interval` conformal, from rows that the model was not fitted on."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         self.model_ = intervals.calibrate(model, features, outcomes(model, y, len(features)), options)
         return self
 
@@ -128,10 +128,10 @@ class Predictor:
         n_samples: int = evaluation.DRAWS,
         random_state: Any = 0,
         report: Path | None = None,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> evaluation.Evaluation:
         """Scores on held-out rows; see the result's `summary()`. `report` names an HTML page to write."""
-        model, features, options = self._inputs(X, running)
+        model, features, options = self._inputs(X, run_options)
         y, seed = outcomes(model, y, len(features)), resolve_seed(random_state)
         found = evaluation.evaluate(model, features, y, options, levels=levels, draws=n_samples, seed=seed)
         if report is not None:
@@ -151,7 +151,7 @@ class Predictor:
         long: bool = False,
         client: Any = None,
         part_rows: int | None = None,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> None:
         """As `follmer sample`: stream draws from a table on disk to a file.
 
@@ -166,7 +166,7 @@ class Predictor:
             self._fitted(),
             work,
             files,
-            chosen_options(self._default_options(), running),
+            chosen_options(self._default_options(), run_options),
             random_state,
             client,
         )
@@ -183,11 +183,11 @@ class Predictor:
         keep: Sequence[str] = (),
         client: Any = None,
         part_rows: int | None = None,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> None:
         """As `follmer predict`, with the files of `sample_to`. Each question takes a number or a list."""
         from follmer.jobs.run import Files, run_job
-        from follmer.jobs.work import Questions
+        from follmer.jobs.work import PredictRequest
 
         model, files = (
             self._fitted().fitted(),
@@ -197,8 +197,8 @@ class Predictor:
             np.ravel(part).astype(float).tolist() for part in (quantiles, interval, exceed)
         )
         values = {value: list(range(model.targets)) for value in exceed}
-        asked = Questions.of(bool(mean), quantiles, interval, "auto", intervals.PAPER_DRAWS, values)
-        run_job(model, asked, files, chosen_options(self._default_options(), running), 0, client)
+        asked = PredictRequest.of(bool(mean), quantiles, interval, "auto", intervals.PAPER_DRAWS, values)
+        run_job(model, asked, files, chosen_options(self._default_options(), run_options), 0, client)
 
     def save(self, path: Path) -> None:
         save_model(self._fitted(), path)
@@ -224,9 +224,9 @@ class Predictor:
     def _default_options(self) -> Options:
         return DEFAULTS
 
-    def _inputs(self, X: Any, running: Running) -> tuple[Model, np.ndarray, Options]:
+    def _inputs(self, X: Any, run_options: RunOptions) -> tuple[Model, np.ndarray, Options]:
         model = self._fitted()
-        return model, model.encoder.encode(X), chosen_options(self._default_options(), running)
+        return model, model.encoder.encode(X), chosen_options(self._default_options(), run_options)
 
 
 def _shaped(model: Model, values: np.ndarray) -> np.ndarray:

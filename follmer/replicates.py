@@ -6,7 +6,7 @@ import numpy as np
 
 from follmer.engine.model import Model
 from follmer.engine.modelfile import save_model
-from follmer.engine.options import Options, Running, chosen_options
+from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, resolve_seed
 from follmer.predictor import Path, Predictor
 from follmer.statistics.confidence import PAPER_DRAWS, Confidence, confidence, statistic
@@ -44,10 +44,10 @@ class Replicates:
         quantile: float | None = None,
         n_samples: int = PAPER_DRAWS,
         random_state: Any = 0,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """The estimate: (rows,)."""
-        model, options = self._fitted().fitted(), chosen_options(self._default_options(), running)
+        model, options = self._fitted().fitted(), chosen_options(self._default_options(), run_options)
         values, _ = statistic(
             model, model.encoder.encode(X), quantile, options, n_samples, resolve_seed(random_state)
         )
@@ -62,14 +62,14 @@ class Replicates:
         quantile: float | None = None,
         n_samples: int = PAPER_DRAWS,
         random_state: Any = 0,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> Confidence:
         """The `estimate`, `standard_error`, `lower`, `upper` and `monte_carlo_error`: each (rows,).
 
         `method` is "bias-aware", "symmetric", "percentile", "reflected", or "band", which holds over all
         rows of `X` at once. "auto" is bias-aware, or reflected under the paper's procedure.
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), running)
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         features, seed = model.encoder.encode(X), resolve_seed(random_state)
         found = confidence(model, features, level, method, quantile, options, n_samples, seed)
         return Confidence(*map(self._shaped, vars(found).values()))

@@ -204,5 +204,5 @@ def test_a_replicate_with_exploding_tails_is_dropped_and_ordinary_ones_are_not(b
     field = replicates[7].field
     wild = replace(field, biases=(*field.biases[:-1], field.biases[-1] + 3))
     replicates[7] = replace(replicates[7], field=wild)
-    kept = driver.without_strays(boot.model_.fitted(), replicates, boot.model_.encoder.encode(QUERY))
+    kept = driver.without_outliers(boot.model_.fitted(), replicates, boot.model_.encoder.encode(QUERY))
     assert set(replicates) - set(kept) == {7}

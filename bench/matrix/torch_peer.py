@@ -13,8 +13,8 @@ from bench.matrix.cells import SAMPLE_SIZES, stored
 from bench.peers import linear
 from follmer import load
 from follmer.engine.model import Model
-from follmer.kernels.contract import TIME_INPUTS
 from follmer.kernels.reference import forward, integrate, to_response
+from follmer.kernels.sampling_spec import TIME_INPUTS
 
 _CHUNKS = {"torch in chunks": (2000, 10_000), "torch.compile": (10_000,)}  # trajectories
 _LOCATION_ROWS = 500  # eight folds of them stay in cache

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from follmer.cli import terminal
 from follmer.cli.demo import fit_diabetes
 from follmer.cli.info import describe_layers
-from follmer.cli.options import AsJson, Quiet, Running, Seed, limit_torch_threads
+from follmer.cli.options import AsJson, Quiet, RunOptions, Seed, limit_torch_threads
 from follmer.engine.backends import has_gpu_driver, make_sampler, torch_device
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
@@ -21,8 +21,8 @@ from follmer.engine.modelfile import load_model
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import condition, resolve_seed
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import Batch, Flow, Transform
 from follmer.progress import progress_bar
 from follmer.tables.notices import counted
 
@@ -33,7 +33,7 @@ _SECONDS = 0.5  # for each path
 
 
 def bench(
-    running: Running,
+    running: RunOptions,
     path: Annotated[
         str | None, Argument(metavar="[MODEL]", help="A model file. Default: the demo's.")
     ] = None,
@@ -64,12 +64,12 @@ def bench(
     out = np.empty((model.replicates, rows, draws, model.targets))
     runs: dict[str, tuple[Callable[[], object], float]]
     runs = {f"plain torch loop, {torch_device()} float32": (partial(_plain_loop, flow, batch), 0.0)}
-    for chosen, reduced in _candidates(model, options):
-        sampler = make_sampler(flow, chosen, reduced)
+    for chosen, half_precision in _candidates(model, options):
+        sampler = make_sampler(flow, chosen, half_precision)
         if sampler.path not in runs:
             runs[sampler.path] = (
                 partial(sampler.draw, batch, out),
-                _checked_error(flow, batch, chosen, reduced),
+                _checked_error(flow, batch, chosen, half_precision),
             )
     rates: dict[str, float] = {}
     with progress_bar(terminal.shows_progress(quiet)) as progress:
@@ -113,9 +113,11 @@ def _candidates(model: Model, options: Options) -> list[tuple[Options, bool]]:
     backends = [options.backend]
     if options.backend == "auto":
         backends = ["cpu", *["auto"] * has_gpu_driver()]  # auto says why, if it cannot use the GPU
-    reduced = options.precision == "auto" and model.solver.reduced_precision
+    half_precision = options.precision == "auto" and model.solver.reduced_precision
     return [
-        (replace(options, backend=name), low) for name in backends for low in (False, True)[: 1 + reduced]
+        (replace(options, backend=name), low)
+        for name in backends
+        for low in (False, True)[: 1 + half_precision]
     ]
 
 
@@ -143,7 +145,7 @@ def _plain_loop(flow: Flow, batch: Batch) -> np.ndarray:
     return to_response(z, location, scale, flow.transform).cpu().numpy()
 
 
-def _checked_error(flow: Flow, batch: Batch, options: Options, reduced: bool) -> float:
+def _checked_error(flow: Flow, batch: Batch, options: Options, half_precision: bool) -> float:
     """Before the output transform, whose rounding would turn the least difference into a whole step."""
     flow = replace(flow, transform=Transform.identity(flow.targets))
     conditions = np.ascontiguousarray(batch.conditions[:, :_CHECKED_ROWS])
@@ -151,7 +153,7 @@ def _checked_error(flow: Flow, batch: Batch, options: Options, reduced: bool) ->
     batch = Batch(conditions, 0 * unit, unit, _CHECKED_DRAWS, batch.keys)
     expected = np.empty((len(batch.keys), batch.rows, batch.draws, flow.targets))
     make_sampler(flow, Options(backend="torch"), False).draw(batch, expected)
-    sampler = make_sampler(flow, options, reduced)
+    sampler = make_sampler(flow, options, half_precision)
     sampler.draw(batch, drawn := np.full_like(expected, np.nan, order="C"))
     error = float(np.abs(drawn - expected).mean() / expected.std(axis=2).mean())
     if not error < (_FLOAT32_LIMIT if sampler.path.endswith("float32") else _REDUCED_LIMIT):

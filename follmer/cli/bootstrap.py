@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from follmer.cli import terminal
-from follmer.cli.confidence import Asking, answer
+from follmer.cli.confidence import ConfidenceOptions, answer
 from follmer.cli.options import Encoding, Quiet, Scheduler, Seed, TableOutput, TrainPath, check_file_output
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
@@ -21,7 +21,7 @@ from follmer.train.checkpoint import discard, resumable_seed
 def bootstrap(
     train: TrainPath,
     training: Training,
-    asking: Asking,
+    asking: ConfidenceOptions,
     at: Annotated[str | None, Option(metavar="CONDITIONS", help="The rows to give intervals for.")] = None,
     output: TableOutput = "-",
     save: Annotated[

@@ -15,7 +15,7 @@ from follmer.cli.options import (
     Outcomes,
     Precision,
     Quiet,
-    Running,
+    RunOptions,
     Threads,
     check_file_output,
 )
@@ -41,7 +41,7 @@ def calibrate(
     """Write a copy of a model whose prediction intervals are conformal, from held-out rows."""
     check_file_output(output, path, held_out)
     options, model = (
-        Running(backend=backend, precision=precision, threads=threads).options(),
+        RunOptions(backend=backend, precision=precision, threads=threads).options(),
         load_model(path),
     )
     features, y = read_held_out(model, held_out, encoding, targets)

@@ -14,7 +14,7 @@ from follmer.cli.options import (
     Keep,
     ModelPath,
     Quiet,
-    Running,
+    RunOptions,
     TableOutput,
     check_file_output,
 )
@@ -35,7 +35,7 @@ from follmer.tables.writer import check_table_output, open_output
 
 
 @dataclass(frozen=True)
-class Asking:
+class ConfidenceOptions:
     level: Annotated[float, Option(metavar="LEVEL", help="The intervals' confidence.")] = 0.95
     method: Annotated[
         str,
@@ -81,8 +81,8 @@ class Asking:
 def confidence(
     path: ModelPath,
     conditions: ConditionsPath,
-    asking: Asking,
-    running: Running,
+    asking: ConfidenceOptions,
+    running: RunOptions,
     output: TableOutput = "-",
     encoding: Encoding = "utf-8",
     quiet: Quiet = False,
@@ -97,7 +97,9 @@ def confidence(
     answer(model, rows, asking, options, output, quiet)
 
 
-def answer(model: Model, rows: pa.Table, asking: Asking, options: Options, output: str, quiet: bool) -> None:
+def answer(
+    model: Model, rows: pa.Table, asking: ConfidenceOptions, options: Options, output: str, quiet: bool
+) -> None:
     question = asking.level, asking.method, asking.quantile, options, asking.draws
     found = statistics.confidence(model, model.encoder.encode(rows), *question)
     subject = "mean" if asking.quantile is None else f"q{asking.quantile:g}"

@@ -12,7 +12,7 @@ from follmer.cli.options import (
     FileOutput,
     ModelPath,
     Quiet,
-    Running,
+    RunOptions,
     Seed,
     Threads,
     check_file_output,
@@ -52,7 +52,7 @@ def distill(
 ) -> None:
     """Train a generator that takes one network evaluation a draw. It is a model like any other."""
     check_file_output(output, path, *([] if conditions is None else [conditions]))
-    options, seed = Running(backend=backend, threads=threads).options(), resolve_seed(seed)
+    options, seed = RunOptions(backend=backend, threads=threads).options(), resolve_seed(seed)
     if holds_images(path):
         from follmer.cli import images
 

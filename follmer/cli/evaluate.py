@@ -14,7 +14,7 @@ from follmer.cli.options import (
     ModelPath,
     Outcomes,
     Quiet,
-    Running,
+    RunOptions,
     check_file_output,
     comma_separated,
 )
@@ -34,7 +34,7 @@ def evaluate(
     test: Annotated[
         str, Argument(metavar="TEST", help=f"Held-out rows with their targets: {TABLE_FORMATS}.")
     ],
-    running: Running,
+    running: RunOptions,
     as_json: AsJson = False,
     report: Annotated[
         str | None, Option(metavar="FILE", help="Also write a self-contained HTML page.")

@@ -8,7 +8,7 @@ from follmer.cli.options import AsJson, ModelPath
 from follmer.engine.container import holds_images, unpacked
 from follmer.engine.model import Model, Solver
 from follmer.engine.modelfile import load_model
-from follmer.kernels.contract import Network
+from follmer.kernels.sampling_spec import Network
 from follmer.tables.notices import counted, listed
 
 

@@ -89,7 +89,7 @@ Precision = Annotated[
 
 
 @dataclass(frozen=True)
-class Running:
+class RunOptions:
     """The engine's `Options`."""
 
     solver: SolverName = None

@@ -12,7 +12,7 @@ from follmer.cli.options import (
     ModelPath,
     PartRows,
     Quiet,
-    Running,
+    RunOptions,
     Scheduler,
     TableOutput,
     comma_separated,
@@ -22,7 +22,7 @@ from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.errors import FollmerError
 from follmer.jobs.run import Files, run_job
-from follmer.jobs.work import Questions
+from follmer.jobs.work import PredictRequest
 from follmer.statistics import intervals
 from follmer.tables.notices import counted
 from follmer.tables.writer import check_table_output
@@ -31,7 +31,7 @@ from follmer.tables.writer import check_table_output
 def predict(
     path: ModelPath,
     conditions: ConditionsPath,
-    running: Running,
+    running: RunOptions,
     output: TableOutput = "-",
     mean: Annotated[
         bool, Option("--mean", help="The mean. It is the default if nothing else is asked.")
@@ -69,7 +69,7 @@ def predict(
     if method != "auto" and not interval:
         raise FollmerError("--method chooses the kind of interval, so it needs --interval, such as 0.9")
     options, model = running.options(), load_model(path).fitted()
-    asked = Questions.of(
+    asked = PredictRequest.of(
         mean,
         comma_separated("--quantiles", quantiles, float),
         comma_separated("--interval", interval, float),

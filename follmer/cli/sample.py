@@ -15,7 +15,7 @@ from follmer.cli.options import (
     ModelPath,
     PartRows,
     Quiet,
-    Running,
+    RunOptions,
     Scheduler,
     Seed,
     TableOutput,
@@ -37,7 +37,7 @@ def sample(
     path: ModelPath,
     conditions: ConditionsPath,
     output: TableOutput,
-    running: Running,
+    running: RunOptions,
     arrays: Arrays,
     draws: Annotated[
         int | None,

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.kernels.contract import BackendUnavailable, Flow, Sampler, Transform
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.cpu.interpolation import InterpolatingSampler, nodes_for
 from follmer.kernels.cpu.sampler import CpuSampler
+from follmer.kernels.sampling_spec import BackendUnavailable, Flow, Sampler, Transform
 
 _KEPT_SAMPLERS = 8
 
@@ -22,14 +22,14 @@ def has_gpu_driver() -> bool:
     return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
-def usable_card(backend: str) -> Any:
+def usable_device(backend: str) -> Any:
     """The card that this back end takes, or None. `auto` warns of one that it cannot use; `triton` fails."""
     if backend != "triton" and not (backend == "auto" and has_gpu_driver()):
         return None
-    from follmer.kernels.gpu.sampler import find_card
+    from follmer.kernels.gpu.sampler import find_device
 
     try:
-        return find_card()
+        return find_device()
     except BackendUnavailable as reason:
         if backend != "auto":
             raise FollmerError(f"the {backend} back end cannot run: {reason}") from None
@@ -43,24 +43,24 @@ def torch_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def make_sampler(flow: Flow, options: Options, reduced: bool) -> Sampler:
+def make_sampler(flow: Flow, options: Options, half_precision: bool) -> Sampler:
     if options.backend == "torch":
         from follmer.kernels.reference import ReferenceSampler
 
         return ReferenceSampler(flow, torch_device())
-    if usable_card(options.backend):
+    if usable_device(options.backend):
         from follmer.kernels.gpu.sampler import gpu_sampler
 
-        return gpu_sampler(flow, reduced)
-    return CpuSampler(flow, reduced and HAS_BF16_DOT, options.threads)
+        return gpu_sampler(flow, half_precision)
+    return CpuSampler(flow, half_precision and HAS_BF16_DOT, options.threads)
 
 
-def prepared(model: Model, options: Options, latent: bool = False, draws: int = 0) -> tuple[Flow, Sampler]:
+def get_sampler(model: Model, options: Options, latent: bool = False, draws: int = 0) -> tuple[Flow, Sampler]:
     """The model's flow and its sampler. With `latent`, no point mass, rounding or bound is applied.
 
     `draws` is the count for each row, where the sampler makes their noise. With many it may interpolate.
     """
-    kept, key = _prepared.setdefault(model, {}), (options, latent, nodes_for(draws))
+    kept, key = _samplers.setdefault(model, {}), (options, latent, nodes_for(draws))
     found = kept.get(key)
     if found is None:
         found = _interpolating(model, options, latent, key[2]) if key[2] else _plain(model, options, latent)
@@ -79,11 +79,11 @@ def _plain(model: Model, options: Options, latent: bool) -> tuple[Flow, Sampler]
 
 
 def _interpolating(model: Model, options: Options, latent: bool, nodes: int) -> tuple[Flow, Sampler]:
-    flow, plain = prepared(model, options, latent)
+    flow, plain = get_sampler(model, options, latent)
     suits = options.precision == "auto" and flow.targets == 1 and not flow.stochastic
     if suits and isinstance(plain, CpuSampler):
         return flow, InterpolatingSampler(flow, plain, nodes)
     return flow, plain
 
 
-_prepared: "WeakKeyDictionary[Model, dict[tuple[Any, ...], tuple[Flow, Sampler]]]" = WeakKeyDictionary()
+_samplers: "WeakKeyDictionary[Model, dict[tuple[Any, ...], tuple[Flow, Sampler]]]" = WeakKeyDictionary()

@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from follmer.engine.response import Response
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.rows import finish_rows
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import Ramps
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +18,8 @@ class LocationScale:
 
     network: Network  # SiLU; member `replicate·folds + fold`
     folds: int
-    ramps: Ramps
-    reach: np.ndarray  # (targets,), float64; see `lesson.bent`
+    ramps: PiecewiseLinearEncoding
+    reach: np.ndarray  # (targets,), float64; see `training_spec.mean_link`
     summary_centre: np.ndarray  # (replicates, 2·targets), float32
     summary_spread: np.ndarray  # likewise
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from follmer.engine.location import LocationScale
 from follmer.engine.response import Response
-from follmer.kernels.contract import Network
+from follmer.kernels.sampling_spec import Network
 from follmer.tables.encoder import Encoder
 
 KINDS = ("flow", "generator", "bootstrap")
@@ -26,7 +26,7 @@ class Solver:
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class FeatureSummary:
     """Aggregates of the encoded training features, from which distillation makes up conditions.
 
     It holds no row. A Gaussian copula over each feature's quantiles gives the broad shape, and Gaussian
@@ -63,7 +63,7 @@ class Model(AnyModel):
     location_scale: LocationScale | None  # None for the papers' plain field
     field: Network  # one member a replicate
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
-    outline: Outline | None = None
+    feature_summary: FeatureSummary | None = None
 
     @cached_property
     def replicates(self) -> int:

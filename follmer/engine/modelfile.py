@@ -20,12 +20,12 @@ from follmer.engine.container import (
 )
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.location import LocationScale
-from follmer.engine.model import KINDS, AnyModel, Model, Outline, Solver
+from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Model, Solver
 from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
-from follmer.kernels.contract import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
-from follmer.kernels.lesson import Ramps
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 from follmer.tables.state import from_state, to_state
 
 
@@ -45,8 +45,8 @@ def model_bytes(model: Model) -> bytes:
         arrays |= {"summary.centre": stack.summary_centre, "summary.spread": stack.summary_spread}
     if model.conformal_scores is not None:
         arrays["conformal.scores"] = model.conformal_scores
-    if model.outline is not None:
-        arrays |= _named("outline", model.outline)
+    if model.feature_summary is not None:
+        arrays |= _named("outline", model.feature_summary)
     return packed(description, arrays)
 
 
@@ -95,7 +95,7 @@ def read_shared_parts(description: Description, arrays: Arrays) -> dict[str, Any
     }
 
 
-def _named(prefix: str, record: Transform | Ramps | Outline) -> Arrays:
+def _named(prefix: str, record: Transform | PiecewiseLinearEncoding | FeatureSummary) -> Arrays:
     return {f"{prefix}.{part.name}": np.asarray(getattr(record, part.name)) for part in fields(record)}
 
 
@@ -155,10 +155,12 @@ def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -
     require((spread > 0).all(), "summary.spread is not positive")
     reach = checked(arrays, "location.reach", np.float64, field.outputs)
     require(((reach >= 0) & (reach <= TAIL_REACH)).all(), "location.reach is out of range")
-    return LocationScale(network, folds, Ramps(columns, low, high, centre), reach, middle, spread)
+    return LocationScale(
+        network, folds, PiecewiseLinearEncoding(columns, low, high, centre), reach, middle, spread
+    )
 
 
-def _outline(arrays: Arrays, features: int) -> Outline:
+def _feature_summary(arrays: Arrays, features: int) -> FeatureSummary:
     levels = whole_number("the outline's levels", len(arrays["outline.quantiles"]), 2, 1024)
     factors = whole_number("the outline's factors", len(arrays["outline.loadings"]), 0, 1024)
     clusters = whole_number("the outline's clusters", len(arrays["outline.cluster_shares"]), 0, 1024)
@@ -175,7 +177,7 @@ def _outline(arrays: Arrays, features: int) -> Outline:
     bounded = all((np.abs(part) <= 16).all() for part in parts.values())  # features lie within ±8
     rising, shared = (np.diff(parts["quantiles"], axis=0) >= 0).all(), (parts["cluster_shares"] > 0).all()
     require(bounded and rising and shared, "its outline is out of range")
-    return Outline(**parts)
+    return FeatureSummary(**parts)
 
 
 def _solver(description: Description, arrays: Arrays) -> Solver:
@@ -201,7 +203,12 @@ def _build(description: Description, arrays: Arrays) -> Model:
         else None
     )
     require(scores is None or len(scores), "its calibration has no rows")
-    outline = _outline(arrays, encoder.width) if "outline.quantiles" in arrays else None
+    feature_summary = _feature_summary(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
-        encoder=encoder, location_scale=stack, field=field, conformal_scores=scores, outline=outline, **shared
+        encoder=encoder,
+        location_scale=stack,
+        field=field,
+        conformal_scores=scores,
+        feature_summary=feature_summary,
+        **shared,
     )

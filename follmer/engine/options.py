@@ -33,7 +33,7 @@ class Options:
             whole_number("threads", self.threads, 1, MAX_THREADS)
 
 
-class Running(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     """Keywords that every method takes. `None`, like leaving one out, takes the model's own."""
 
     solver: str | None
@@ -44,10 +44,10 @@ class Running(TypedDict, total=False):
     threads: int | None
 
 
-def chosen_options(defaults: Options, running: Running) -> Options:
-    if unknown := running.keys() - Running.__optional_keys__:
+def chosen_options(defaults: Options, run_options: RunOptions) -> Options:
+    if unknown := run_options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    chosen: dict[str, Any] = {name: value for name, value in running.items() if value is not None}
+    chosen: dict[str, Any] = {name: value for name, value in run_options.items() if value is not None}
     return Options(**vars(defaults) | chosen) if chosen else defaults
 
 

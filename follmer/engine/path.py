@@ -10,7 +10,7 @@ objective, with far less noise in its gradient.
 import math
 
 from follmer.engine.limits import one_of
-from follmer.kernels.lesson import TimeLaw
+from follmer.kernels.training_spec import TimeLaw
 
 TRUNCATION = 1e-3  # ε: the Föllmer paper stops at 1 − ε, and the Deep Bootstrap also starts at ε
 _FIRST, _LAST = math.asin(TRUNCATION), math.asin(1 - TRUNCATION)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from follmer.kernels.contract import Transform
+from follmer.kernels.sampling_spec import Transform
 
 
 @dataclass(frozen=True, eq=False)

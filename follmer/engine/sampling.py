@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
-from follmer.kernels.contract import NOISE_COLUMN, Batch, Flow, adds_noise, noisy_steps
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import NOISE_COLUMN, Batch, Flow, adds_noise, noisy_steps
 from follmer.tables.encoder import LazyFeatures
 
 CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
@@ -73,7 +73,7 @@ def sample(
     draws = draw_count(draws)
     shape = (len(features), draws, model.targets)
     require_memory(model.replicates * len(features) * draws * model.targets)
-    flow, sampler = prepared(model, options, draws=draws if noise is None else 0)
+    flow, sampler = get_sampler(model, options, draws=draws if noise is None else 0)
     if given := noise is not None or step_noise is not None:
         check_noise(flow.table, shape, noise, step_noise)
 
@@ -101,7 +101,7 @@ def moments(
     """The mean and variance of `sample`'s draws, which are never stored: (replicates, rows, targets, 2)."""
     draws = draw_count(draws)
     require_memory(model.replicates * len(features) * model.targets * 2)
-    sampler = prepared(model, options)[1]
+    sampler = get_sampler(model, options)[1]
     out = np.empty((model.replicates, len(features), model.targets, 2))
     for rows, batch in _batches(model, features, draws, 2, seed, options, first_row):
         sampler.moments(batch, part := np.empty(out[:, rows].shape))

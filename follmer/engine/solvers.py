@@ -1,4 +1,4 @@
-"""Solvers as tables: one row of coefficients for each network evaluation. See `kernels/contract.py`."""
+"""Solvers as tables: one row of coefficients for each network evaluation. See `kernels/sampling_spec.py`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from follmer.engine.limits import MAX_STEPS, one_of, whole_number
 from follmer.engine.path import TRUNCATION
-from follmer.kernels.contract import TABLE_COLUMNS
+from follmer.kernels.sampling_spec import TABLE_COLUMNS
 
 Row = dict[str, float]  # coefficients by name; the rest are 0
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.errors import FollmerError
 from follmer.export.runtime import Arrays, OnnxSampler
-from follmer.kernels.contract import NOISE_COLUMN
+from follmer.kernels.sampling_spec import NOISE_COLUMN
 from follmer.tables.encoder import Encoder
 from follmer.tables.notices import Notices
 
@@ -26,7 +26,7 @@ _ROWS, _DRAWS, _MISSES = 48, 32, 2
 def check_export(path: str | os.PathLike[str], model: Model, options: Options) -> None:
     rng = np.random.default_rng(0)
     options = replace(options, backend="cpu", precision="float32")
-    graph, (flow, sampler) = OnnxSampler(path, threads=1), prepared(model, options)
+    graph, (flow, sampler) = OnnxSampler(path, threads=1), get_sampler(model, options)
     columns, encoded = probe_columns(model.encoder, rng)
     noise = rng.standard_normal((1 + len(flow.table), _ROWS, _DRAWS, model.targets), np.float32)
     drawn = graph.sample_columns(
@@ -37,7 +37,7 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options) -
 
     batch = replace(condition(model, encoded), draws=_DRAWS, noise=noise[:1], step_noise=noise[1:, None])
     latent, low, high = np.empty((3, 1, *drawn.shape))
-    prepared(model, options, latent=True)[1].draw(batch, latent)
+    get_sampler(model, options, latent=True)[1].draw(batch, latent)
     size = model.response.unit + np.abs(batch.location - model.response.offset)
     slack = TOLERANCE * latent.std(axis=2) + _LOCATION_ROUNDING * size + 4e-16 * np.abs(batch.location)
     # The transform is monotone, so the slack is applied before it and a tie in rounding may fall either way.

@@ -11,7 +11,7 @@ from onnx import GraphProto
 from follmer.engine.model import AnyModel, Model
 from follmer.export.builder import Builder, Operand
 from follmer.export.rows import Rows, condition, encoded_columns, to_response
-from follmer.kernels.contract import TIME_INPUTS, Network, noisy_steps
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network, noisy_steps
 
 
 def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool) -> GraphProto:

@@ -7,8 +7,8 @@ import numpy as np
 from follmer.engine.location import LocationScale
 from follmer.engine.model import Model
 from follmer.export.builder import Builder
-from follmer.kernels.contract import TAIL_REACH, Transform
-from follmer.kernels.lesson import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
+from follmer.kernels.sampling_spec import TAIL_REACH, Transform
+from follmer.kernels.training_spec import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
 from follmer.tables.encoder import Categorical, Encoder, Numeric
 
 ML_DOMAIN = "ai.onnx.ml"
@@ -80,7 +80,7 @@ def condition(g: Builder, model: Model, encoded: str) -> Rows:
     standard = g("Div", g("Sub", summary, stack.summary_centre), stack.summary_spread)
     wide = g.cast(summary, np.float64)
     mean, log_scale = (g("Gather", wide, half, axis=1) for half in np.arange(2 * targets).reshape(2, 1, -1))
-    if stack.reach.any():  # as `lesson.bent`
+    if stack.reach.any():  # as `training_spec.mean_link`
         excess = g("Min", g("Max", g("Sub", g("Abs", mean), np.float64(BEND)), np.float64(0)), stack.reach)
         extra = g("Sub", g("Sub", g("Exp", excess), np.float64(1)), excess)
         mean = g("Add", mean, g("Mul", g("Sign", mean), extra))

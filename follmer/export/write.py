@@ -16,7 +16,7 @@ from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
 from follmer.export.check import check_export
 from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxruntime
-from follmer.kernels.contract import TABLE_COLUMNS, noisy_steps
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, noisy_steps
 from follmer.tables.state import to_state
 
 GRAPHS = ("sampler", "step")

@@ -13,7 +13,7 @@ from follmer.export.runtime import Arrays, open_session
 from follmer.export.write import GRAPHS, import_writer, write_graph
 from follmer.images.model import ImageModel
 from follmer.images.sampling import gathered, image_chunks
-from follmer.kernels.contract import noisy_steps
+from follmer.kernels.sampling_spec import noisy_steps
 
 _ROWS, _DRAWS, _CHECKED_TIME = 4, 2, 0.6
 # In the networks' units. An image on the divide between two modes magnifies rounding, so a few may miss.

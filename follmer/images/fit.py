@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.engine.backends import torch_device, usable_card
+from follmer.engine.backends import torch_device, usable_device
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Solver
 from follmer.engine.options import Options
@@ -28,11 +28,11 @@ from follmer.images.sampling import has_bfloat16
 from follmer.images.steps import choose_solver
 from follmer.images.trainer import ModuleTrainer, Objective
 from follmer.images.unet import UNet
-from follmer.kernels.lesson import Member
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.torch_parts import on_path
+from follmer.kernels.training_spec import Member
 from follmer.progress import Progress, silent
-from follmer.train.loop import Schedule, follow
+from follmer.train.loop import Schedule, run_schedule
 from follmer.train.settings import Settings
 
 _PASSES, _STEPS = 30, (2000, 100_000)  # by default, so many passes but within these steps
@@ -67,7 +67,7 @@ class ImageSettings:
         return "cpu" if self.backend == "cpu" else torch_device()
 
     @property
-    def reduced(self) -> bool:
+    def half_precision(self) -> bool:
         return self.precision == "auto" and has_bfloat16(self.device)
 
 
@@ -75,7 +75,7 @@ def fit_images(
     X: Any, y: Any, mask: Any, settings: ImageSettings, seed: int, progress: Progress = silent
 ) -> ImageModel:
     if settings.backend == "triton":
-        usable_card(settings.backend)
+        usable_device(settings.backend)
     images = as_images(y, "the images")
     check_shape(images.shape[1:])
     if len(images) < 2:
@@ -145,12 +145,12 @@ def train_field(
         member,
         settings.batch_size,
         torch.device(settings.device),
-        settings.reduced,
+        settings.half_precision,
         checkpoint,
     )
     rate = settings.learning_rate or _RATES["U-Net" if isinstance(start.network, UNet) else "own"]
     schedule = Schedule(rate, steps, _ROUND_STEPS, _PATIENCE, _SLACK)
-    *_, curve = follow(schedule, trainer, 1, progress)
+    *_, curve = run_schedule(schedule, trainer, 1, progress)
     return trainer.kept(), curve
 
 
@@ -167,7 +167,7 @@ def _run_name(model: ImageModel, images: np.ndarray, given: Any, settings: Image
         int(settings.batch_size),
         int(steps),
     )
-    digest = sha256(json.dumps([*run, settings.device, settings.reduced, repr(model.field)]).encode())
+    digest = sha256(json.dumps([*run, settings.device, settings.half_precision, repr(model.field)]).encode())
     # Trainable weights are left out: a user's module is made anew, from other random ones, on each run.
     for module in model.field.modules():
         code = getattr(module.forward, "__code__", None)

@@ -15,7 +15,7 @@ from follmer.export.graphs import rate_outputs, time_input
 from follmer.export.rows import ML_DOMAIN, Rows, encoded_columns, to_response
 from follmer.export.write import OPSET
 from follmer.images.model import ImageModel
-from follmer.kernels.contract import NOISE_COLUMN, TABLE_COLUMNS, noisy_steps
+from follmer.kernels.sampling_spec import NOISE_COLUMN, TABLE_COLUMNS, noisy_steps
 
 
 def sampler_graph(model: ImageModel, table: np.ndarray) -> GraphProto:

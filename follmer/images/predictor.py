@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from follmer.engine.options import Options, Running, chosen_options
+from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.images.distill import distill_images
 from follmer.images.fit import ImageSettings
@@ -37,13 +37,13 @@ class ImagePredictor:
         noise: Any = None,
         step_noise: Any = None,
         first_row: int = 0,
-        **running: Unpack[Running],
+        **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """(rows, n_samples, height, width), with a last axis of channels if the training images had one.
 
         The result is float64, on the training images' scale. The other arguments are `Predictor.sample`'s.
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), running)
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         given = model.conditioning.read(X, mask, model.response)
         noise, step_noise = as_noise("noise", noise), as_noise("step_noise", step_noise)
         if noise is not None and noise.ndim > 1 and n_samples == 1:

@@ -8,17 +8,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from follmer.engine.backends import torch_device, usable_card
+from follmer.engine.backends import torch_device, usable_device
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import check_noise
 from follmer.errors import FollmerError
 from follmer.images.model import ImageModel
-from follmer.kernels.contract import NOISE_COLUMN
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.reference import to_response
+from follmer.kernels.sampling_spec import NOISE_COLUMN
 
 Place = tuple[slice, slice]  # some rows, and some of their draws
 
@@ -37,15 +37,20 @@ def sampler_for(model: ImageModel, options: Options) -> ModuleSampler:
 
 
 def _make_sampler(model: ImageModel, options: Options) -> ModuleSampler:
-    table, reduced = table_for(model, options), options.precision == "auto" and model.solver.reduced_precision
-    if card := usable_card(options.backend):
+    table, half_precision = (
+        table_for(model, options),
+        options.precision == "auto" and model.solver.reduced_precision,
+    )
+    if card := usable_device(options.backend):
         from follmer.kernels.gpu.module import GpuModuleSampler
 
         field = copy.deepcopy(model.field).to(card.device)
-        return GpuModuleSampler(field, table, model.shape, model.conditioning.tensor_shape, reduced, card)
+        return GpuModuleSampler(
+            field, table, model.shape, model.conditioning.tensor_shape, half_precision, card
+        )
     device = torch_device() if options.backend == "torch" else "cpu"
     field = model.field if device == "cpu" else copy.deepcopy(model.field).to(device)
-    return TorchModuleSampler(field, table, model.shape, reduced and has_bfloat16(device), device)
+    return TorchModuleSampler(field, table, model.shape, half_precision and has_bfloat16(device), device)
 
 
 def final_states(

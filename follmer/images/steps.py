@@ -43,8 +43,8 @@ def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) 
     """The cheapest solver within the limit on some of these rows, or else the best of 20 evaluations."""
     probe = Probe(model, given, seed, device)
 
-    def measured(name: str, steps: int, reduced: bool) -> Solver:
-        trial = _solved_by(model, name, steps, reduced)
+    def measured(name: str, steps: int, half_precision: bool) -> Solver:
+        trial = _solved_by(model, name, steps, half_precision)
         return replace(trial.solver, error=probe.distance(trial))
 
     for evaluations in _EVALUATIONS:
@@ -52,11 +52,12 @@ def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) 
         best = min((measured(*choice, False) for choice in choices), key=lambda solver: solver.error)
         if best.error < ERROR_LIMIT:
             break
-    reduced = measured(best.name, best.steps, True)
-    return reduced if reduced.error < best.error + 0.1 * ERROR_LIMIT else best
+    half_precision = measured(best.name, best.steps, True)
+    return half_precision if half_precision.error < best.error + 0.1 * ERROR_LIMIT else best
 
 
-def _solved_by(model: ImageModel, name: str, steps: int, reduced: bool) -> ImageModel:
+def _solved_by(model: ImageModel, name: str, steps: int, half_precision: bool) -> ImageModel:
     return replace(
-        model, solver=Solver(name, steps, solver_table(name, steps, True, model.time_range), reduced, 0.0)
+        model,
+        solver=Solver(name, steps, solver_table(name, steps, True, model.time_range), half_precision, 0.0),
     )

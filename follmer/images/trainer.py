@@ -13,8 +13,8 @@ import torch
 from follmer.atomic import atomic_write
 from follmer.images.field import Field
 from follmer.images.unet import UNet
-from follmer.kernels.lesson import BETA_1, BETA_2, Member
 from follmer.kernels.module import mixed_precision
+from follmer.kernels.training_spec import BETA_1, BETA_2, Member
 
 # The mean loss of a field on some rows, with any noise drawn from the generator.
 Objective = Callable[[Field, np.ndarray, torch.Generator], torch.Tensor]
@@ -25,7 +25,7 @@ _GRADIENT_LIMIT = 1.0
 
 
 class ModuleTrainer:
-    """A `Learner` of one member. Each step's noise is keyed by its number, so a resumed run repeats it.
+    """A `Trainer` of one member. Each step's noise is keyed by its number, so a resumed run repeats it.
 
     The loop's decisions follow from the held-out losses alone. So a checkpoint stores those beside the
     weights, and a resumed trainer answers the rounds that it has already taken from memory.
@@ -38,11 +38,11 @@ class ModuleTrainer:
         member: Member,
         batch: int,
         device: torch.device,
-        reduced: bool,
+        half_precision: bool,
         checkpoint: Path | None = None,
     ) -> None:
         self.objective, self.member, self.batch = objective, member, batch
-        self.device, self.reduced, self.checkpoint = device, reduced, checkpoint
+        self.device, self.half_precision, self.checkpoint = device, half_precision, checkpoint
         self.field = copy.deepcopy(start).to(device).train()
         self.averaged, self.best = (copy.deepcopy(self.field).eval() for _ in range(2))
         self.optimisers = _optimisers(self.field.network)
@@ -50,14 +50,14 @@ class ModuleTrainer:
         self.rounds, self.remembered = 0, 0
         self._resume()
 
-    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
         self.rounds += 1
         if self.rounds > self.remembered:
             self._save()  # here, since the loop has by now said whether to keep the round before
             cards = [self.device] if self.device.type == "cuda" else []
             with torch.random.fork_rng(cards), torch.inference_mode(False), torch.enable_grad():
                 for step in steps:
-                    self._step(step, float(rates[0]), blend)
+                    self._step(step, float(rates[0]), ema_rate)
                 self.losses.append(self._held_loss())
         return np.array([self.losses[self.rounds - 1]])
 
@@ -76,9 +76,9 @@ class ModuleTrainer:
         own.manual_seed(seed ^ 1)
         return torch.Generator(self.device).manual_seed(seed)
 
-    def _step(self, step: int, rate: float, blend: float) -> None:
+    def _step(self, step: int, rate: float, ema_rate: float) -> None:
         rows = self.member.train_rows.take(np.arange(step * self.batch, (step + 1) * self.batch), mode="wrap")
-        with mixed_precision(self.device, self.reduced):
+        with mixed_precision(self.device, self.half_precision):
             loss = self.objective(self.field, rows, self._seeded(1 + step))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.field.parameters(), _GRADIENT_LIMIT)
@@ -88,14 +88,14 @@ class ModuleTrainer:
             optimiser.zero_grad()
         with torch.no_grad():
             for average, value in zip(self.averaged.parameters(), self.field.parameters(), strict=True):
-                average.lerp_(value, blend)
+                average.lerp_(value, ema_rate)
             for follower, buffer in zip(self.averaged.buffers(), self.field.buffers(), strict=True):
                 follower.copy_(buffer)
 
     def _held_loss(self) -> float:
         held, rng = self.member.held_rows, self._seeded(0)
         parts = np.split(held, range(self.batch, len(held), self.batch))
-        with torch.no_grad(), mixed_precision(self.device, self.reduced):
+        with torch.no_grad(), mixed_precision(self.device, self.half_precision):
             return float(sum(self.objective(self.averaged, rows, rng) * len(rows) for rows in parts)) / len(
                 held
             )

@@ -17,7 +17,7 @@ from typing import Any
 
 from follmer import __version__
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.train.workers import IN_TURN, Workers
+from follmer.workers import IN_TURN, Workers
 
 _CONNECT_SECONDS = 5
 # Tasks in flight. They keep every worker busy, and the client's memory does not grow with the job.

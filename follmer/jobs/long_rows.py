@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.jobs.streaming import Piece
-from follmer.kernels.contract import Batch
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import Batch
 
 
 def draw_in_parts(
@@ -23,7 +23,7 @@ def draw_in_parts(
     """
     members = [slice(at, at + 1) for at in range(model.replicates)]
     samplers = [
-        prepared(replace(model, field=model.field.select(one)), options, draws=draws)[1] for one in members
+        get_sampler(replace(model, field=model.field.select(one)), options, draws=draws)[1] for one in members
     ]
     keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), max(1, values // model.targets)
     for row in filter(len, rows):

@@ -12,7 +12,7 @@ from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.jobs.streaming import batch_rows, estimated_rows
-from follmer.jobs.work import Draws, Job, Questions
+from follmer.jobs.work import Draws, Job, PredictRequest
 from follmer.progress import progress_bar
 from follmer.tables.frames import find_columns
 from follmer.tables.reader import open_table
@@ -37,7 +37,7 @@ class Done:
 
 def run_job(
     model: Model,
-    work: Draws | Questions,
+    work: Draws | PredictRequest,
     files: Files,
     options: Options,
     random_state: Any,

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.limits import draw_count
 from follmer.engine.model import Model
 from follmer.engine.options import Options
@@ -59,7 +59,7 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Questions:
+class PredictRequest:
     mean: bool
     quantiles: list[float]
     intervals: list[float]
@@ -71,7 +71,7 @@ class Questions:
     def of(
         mean: bool, quantiles: Iterable[float], levels: Iterable[float], method: str, draws: int,
         thresholds: dict[float, list[int]],
-    ) -> "Questions":  # fmt: skip
+    ) -> "PredictRequest":  # fmt: skip
         """The mean is the default, if nothing else is asked."""
         quantiles, levels = (list(dict.fromkeys(given)) for given in (quantiles, levels))
         quantiles, levels = (
@@ -80,7 +80,7 @@ class Questions:
         for value in thresholds:
             if not math.isfinite(value):
                 raise FollmerError(f"a value to exceed must be finite, not {value}")
-        return Questions(
+        return PredictRequest(
             mean or not (quantiles or levels or thresholds), quantiles, levels, method, draws, thresholds
         )
 
@@ -130,7 +130,7 @@ class Questions:
 @dataclass(frozen=True, eq=False)
 class Job:
     model: Model
-    work: Draws | Questions
+    work: Draws | PredictRequest
     seed: int
     options: Options
     keep: tuple[str, ...]  # columns to carry to the output
@@ -139,7 +139,7 @@ class Job:
     def path(self) -> str:
         """What runs it on this machine."""
         draws = self.work.draws if isinstance(self.work, Draws) else 0
-        return prepared(self.model, self.options, draws=draws)[1].path
+        return get_sampler(self.model, self.options, draws=draws)[1].path
 
     def run(
         self, batches: Iterable[pa.Table], output: str, first_row: int = 0,
@@ -147,7 +147,7 @@ class Job:
     ) -> Notices:  # fmt: skip
         """Write the results for these rows to one file, and return what was odd about them."""
         notices, size = Notices(), max(1, PIECE_VALUES // self.values_a_row)
-        size = min(size, _PIECE_ROWS) if isinstance(self.work, Questions) else size
+        size = min(size, _PIECE_ROWS) if isinstance(self.work, PredictRequest) else size
         with (
             closing(encoded_pieces(self.model, batches, self.keep, size, notices, first_row)) as pieces,
             open_output(output, first_row=first_row) as out,

@@ -34,20 +34,25 @@ class ModuleSampler(Protocol):
         """The final `z`, in float32."""
 
 
-def mixed_precision(device: torch.device, reduced: bool) -> torch.autocast:
+def mixed_precision(device: torch.device, half_precision: bool) -> torch.autocast:
     """bfloat16 products. Cached casts would go stale in training, and outlive a CUDA graph's capture."""
     cached = device.type == "cpu" and not torch.is_grad_enabled()
-    return torch.autocast(device.type, torch.bfloat16, enabled=reduced, cache_enabled=cached)
+    return torch.autocast(device.type, torch.bfloat16, enabled=half_precision, cache_enabled=cached)
 
 
 class TorchModuleSampler:
     def __init__(
-        self, field: torch.nn.Module, table: np.ndarray, shape: tuple[int, ...], reduced: bool, device: str
+        self,
+        field: torch.nn.Module,
+        table: np.ndarray,
+        shape: tuple[int, ...],
+        half_precision: bool,
+        device: str,
     ) -> None:
         """`field` is already on the device."""
-        self.field, self.table, self.shape, self.reduced = field, table, shape, reduced
+        self.field, self.table, self.shape, self.half_precision = field, table, shape, half_precision
         self.device, self.size = torch.device(device), math.prod(shape)
-        self.path = f"torch {device} {'bfloat16' if reduced else 'float32'}"
+        self.path = f"torch {device} {'bfloat16' if half_precision else 'float32'}"
         self.capacity = chunk_capacity(self.device, self.size)
 
     def states(self, chunk: Chunk) -> torch.Tensor:
@@ -63,7 +68,7 @@ class TorchModuleSampler:
         def field(z: torch.Tensor, t: float, sigma: float) -> torch.Tensor:
             return self.field(z, z.new_full((len(z),), t), conditions).float()
 
-        with torch.no_grad(), mixed_precision(self.device, self.reduced):
+        with torch.no_grad(), mixed_precision(self.device, self.half_precision):
             return integrate(field, self.table, noise(0), lambda step: noise(step + 1))
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from follmer.kernels.contract import TAIL_REACH, Batch, Flow, Transform
 from follmer.kernels.noise import normals
+from follmer.kernels.sampling_spec import TAIL_REACH, Batch, Flow, Transform
 
 # Trajectories held at once, which bounds the activations whatever the batch.
 TRAJECTORIES = 1 << 15

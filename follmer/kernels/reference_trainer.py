@@ -8,20 +8,20 @@ import math
 import numpy as np
 import torch
 
-from follmer.kernels.contract import Network
-from follmer.kernels.lesson import (
+from follmer.kernels.reference import forward
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.torch_parts import normal, on_path, philox, repeat, roster, uniform
+from follmer.kernels.training_spec import (
     BEND,
     BETA_1,
     BETA_2,
     EPSILON,
     LOG_SCALE_LIMIT,
-    Lesson,
     Loss,
     Member,
+    TrainingProblem,
     held_weights,
 )
-from follmer.kernels.reference import forward
-from follmer.kernels.torch_parts import normal, on_path, philox, repeat, roster, uniform
 
 _HELD_EXAMPLES = 1 << 15  # evaluated at once, to bound the activations; never under a batch a member
 
@@ -34,15 +34,17 @@ def gaussian_crps(y: torch.Tensor, mean: torch.Tensor, log_scale: torch.Tensor) 
 
 
 class ReferenceTrainer:
-    def __init__(self, lesson: Lesson, members: list[Member], start: Network, device: str = "cpu") -> None:
-        self.lesson, self.device = lesson, torch.device(device)
+    def __init__(
+        self, problem: TrainingProblem, members: list[Member], start: Network, device: str = "cpu"
+    ) -> None:
+        self.problem, self.device = problem, torch.device(device)
         self.path = "torch cuda graph" if self.device.type == "cuda" else f"torch {device}"
         self.roster, self.order = map(self._tensor, roster(members))
-        self.held_weights = held_weights(lesson, members)
+        self.held_weights = held_weights(problem, members)
         self.inputs, self.targets, self.widths, self.weights = map(
-            self._tensor, (lesson.inputs, lesson.targets, lesson.widths, lesson.weights)
+            self._tensor, (problem.inputs, problem.targets, problem.widths, problem.weights)
         )
-        ramps = lesson.ramps
+        ramps = problem.ramps
         self.ramps = [self._tensor(part) for part in (ramps.columns, ramps.low, ramps.high, ramps.centre)]
 
         # One row of parameters a member, so that Adam is a few operations whatever the depth.
@@ -52,10 +54,12 @@ class ReferenceTrainer:
         self.averaged, self.best = self.parameters.clone(), self.parameters.clone()
         self.first, self.second = torch.zeros_like(self.parameters), torch.zeros_like(self.parameters)
         self.lasso = torch.zeros_like(self.parameters[:1])
-        self._layers(self.lasso)[0][0][:, start.inputs - len(ramps) - lesson.inputs.shape[2] :] = lesson.lasso
-        self.reach = self._tensor(np.full(lesson.targets.shape[2], lesson.reach, np.float32))
+        self._layers(self.lasso)[0][0][:, start.inputs - len(ramps) - problem.inputs.shape[2] :] = (
+            problem.lasso
+        )
+        self.reach = self._tensor(np.full(problem.targets.shape[2], problem.reach, np.float32))
 
-    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
         state, chosen = (self.parameters, self.first, self.second, self.averaged), self._tensor(active)
         parameters, first, second, averaged = updated = [part[chosen] for part in state]
         entries, rate = self.roster[chosen], self._tensor(rates.astype(np.float32))[:, None]
@@ -67,9 +71,9 @@ class ReferenceTrainer:
             second.lerp_(gradient * gradient, 1 - BETA_2)
             first_share, second_share = (1 - betas ** step.add_(1)).float()
             direction = first / first_share / ((second / second_share).sqrt() + EPSILON)
-            parameters.sub_(rate * (direction + self.lesson.decay * parameters))
+            parameters.sub_(rate * (direction + self.problem.decay * parameters))
             parameters.sub_(parameters.clamp(-rate * self.lasso, rate * self.lasso))
-            averaged.lerp_(parameters, blend)
+            averaged.lerp_(parameters, ema_rate)
 
         repeat(take_step, len(steps), self.device)
         for part, value in zip(state, updated, strict=True):
@@ -87,8 +91,8 @@ class ReferenceTrainer:
     def gradient(self, parameters: torch.Tensor, entries: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
         """`parameters` and `entries` of the roster have a row a member. `step` holds one integer."""
         _, _, start, count, _, _ = entries.split(1, dim=1)
-        examples = torch.arange(self.lesson.batch, device=self.device)
-        rows = self.order[start + (step * self.lesson.batch + examples) % count]
+        examples = torch.arange(self.problem.batch, device=self.device)
+        rows = self.order[start + (step * self.problem.batch + examples) % count]
         with torch.enable_grad():
             leaf = parameters.detach().requires_grad_()
             losses = self._losses(leaf, entries, rows, examples, step, held=False)
@@ -96,7 +100,7 @@ class ReferenceTrainer:
 
     def _held_sums(self, parameters: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
         *_, start, count = entries.split(1, dim=1)
-        total, size = count[:, 0].double() * 0, max(self.lesson.batch, _HELD_EXAMPLES // len(entries))
+        total, size = count[:, 0].double() * 0, max(self.problem.batch, _HELD_EXAMPLES // len(entries))
         for examples in torch.arange(int(count.max()), device=self.device).split(size):
             losses = self._losses(
                 parameters, entries, self.order[start + examples % count], examples, 0, True
@@ -130,15 +134,15 @@ class ReferenceTrainer:
         columns, low, high, centre = self.ramps
         x = torch.cat([x, ((x[..., columns] - low) / (high - low)).clamp(0, 1) - centre], dim=-1)
 
-        if self.lesson.loss == Loss.CRPS:
+        if self.problem.loss == Loss.CRPS:
             output, log_scale = forward(*self._layers(parameters), x, torch.nn.functional.silu).chunk(
                 2, dim=-1
             )
             excess = (output.abs() - BEND).relu().clamp(max=self.reach)
             mean = output + output.sign() * (excess.expm1() - excess)
             return (weight * gaussian_crps(y, mean, log_scale)).sum(-1)
-        if self.lesson.loss == Loss.FIELD:
+        if self.problem.loss == Loss.FIELD:
             w = normal(words[0][..., 1:], words[1][..., 1:])
-            z, t, sigma, y, timed = on_path(self.lesson.time, uniform(words[0][..., :1]), y, w)
+            z, t, sigma, y, timed = on_path(self.problem.time, uniform(words[0][..., :1]), y, w)
             x, weight = torch.cat([z, t, sigma, x], dim=-1), weight * timed
         return (weight * (forward(*self._layers(parameters), x) - y) ** 2).sum(-1)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.kernels.lesson import Member, TimeLaw
 from follmer.kernels.noise import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
+from follmer.kernels.training_spec import Member, TimeLaw
 
 ROSTER_COLUMNS = ("key", "dataset", "train start", "train count", "held start", "held count")
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.limits import require_memory
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.engine.response import compress_tails
 from follmer.engine.sampling import condition, rows_per_chunk
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Batch, adds_noise
+from follmer.kernels.sampling_spec import Batch, adds_noise
 
 # The inverse joins the map's values at multiples of CELL by straight lines. Density and CDF then agree
 # exactly, and a cell is wide enough that float32 rounding does not show in its slope.
@@ -39,7 +39,7 @@ class FlowMap:
         """From (replicates|1, rows|1, draws, targets) to (replicates, rows, draws, targets)."""
         out = np.empty((self.model.replicates, self.batch.rows, *noise.shape[2:]))
         given = replace(self.batch, draws=noise.shape[2], noise=np.ascontiguousarray(noise, np.float32))
-        prepared(self.model, self.options, latent)[1].draw(given, out)
+        get_sampler(self.model, self.options, latent)[1].draw(given, out)
         return out
 
     def at(self, scores: np.ndarray, latent: bool = False) -> np.ndarray:

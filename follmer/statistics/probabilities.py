@@ -10,8 +10,8 @@ from follmer.engine.options import Options
 from follmer.engine.response import latent_interval
 from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Transform
 from follmer.kernels.noise import WORD, Stream, philox, stream_keys
+from follmer.kernels.sampling_spec import Transform
 from follmer.statistics import normal
 from follmer.statistics.flowmap import FlowMap, invert, over_chunks
 from follmer.statistics.marginals import LAW_DRAWS, fixed_draws, shares

@@ -5,7 +5,7 @@ The trapezoid rule converges very fast on a smooth map, so a near-Gaussian row n
 
 import numpy as np
 
-from follmer.kernels.contract import Transform
+from follmer.kernels.sampling_spec import Transform
 from follmer.statistics.flowmap import FlowMap, places_of
 
 FIRST_NODES = 15

@@ -25,7 +25,7 @@ from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import training_backend
 from follmer.train.replicates import Retrained, retrain
 from follmer.train.settings import Settings
-from follmer.train.workers import IN_TURN, Workers
+from follmer.workers import IN_TURN, Workers
 
 PROCEDURES = ("default", "paper")
 MAX_REPLICATES = 100_000
@@ -33,7 +33,7 @@ PAPER_STEPS = 48  # of the exponential integrator; its truncation is then 1/50
 
 _ATTEMPTS = 3  # a retry takes the replicate's number plus a multiple of MAX_REPLICATES
 _PROBE_ROWS, _PROBE_NOISE = 256, np.array([-3.5, 0, 3.5], np.float32)
-_STRAY = 10.0  # times the median replicate's distance; a Gaussian error never gets that far
+_OUTLIER = 10.0  # times the median replicate's distance; a Gaussian error never gets that far
 _GROUP_VALUES = 1 << 24  # in the tables that one group trains on
 
 
@@ -94,7 +94,7 @@ def bootstrap_model(
                 checkpoint.write(group[place], found[group[place]])
             progress("replicates", (len(finished) + len(found)) / plan.replicates)
         if found:
-            finished = without_strays(
+            finished = without_outliers(
                 fit.model, finished | {n - shift: m for n, m in found.items()}, data.features
             )
 
@@ -119,7 +119,7 @@ def _retrain_group(shared: tuple[Fit, TrainingSet, Settings, int, bool], numbers
     return retrain(fit, data, settings, seed, numbers, warm_start)
 
 
-def without_strays(fitted: Model, replicates: dict[int, Model], features: np.ndarray) -> dict[int, Model]:
+def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.ndarray) -> dict[int, Model]:
     """Drop replicates whose middle or tails lie far further from the fit's than the others' do.
 
     One fold's scale can collapse on a few rows. The loss hardly shows it, but the tails explode.
@@ -142,7 +142,7 @@ def without_strays(fitted: Model, replicates: dict[int, Model], features: np.nda
     distances = np.nan_to_num(
         [np.abs(probe(model) - centre).mean(axis=0) for model in replicates.values()], nan=np.inf
     )
-    near = (distances <= _STRAY * np.median(distances, axis=0)).all(axis=(1, 2))
+    near = (distances <= _OUTLIER * np.median(distances, axis=0)).all(axis=(1, 2))
     return {number: model for (number, model), kept in zip(replicates.items(), near, strict=True) if kept}
 
 

@@ -17,10 +17,10 @@ from follmer.engine.model import Model, Solver
 from follmer.engine.options import Options
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.kernels.contract import TIME_INPUTS, Flow, Network, Transform, adds_noise
 from follmer.kernels.cpu.sampler import CpuSampler
-from follmer.kernels.lesson import Lesson, Member
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import TIME_INPUTS, Flow, Network, Transform, adds_noise
+from follmer.kernels.training_spec import Member, TrainingProblem
 from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, fresh_network, train
 from follmer.train.pairs import choose_conditions, in_state_units, teacher_pairs
@@ -86,16 +86,16 @@ def distill(
     rng = np.random.default_rng([seed, Stream.DISTILLATION])
     progress("pairs", 0.0)
     conditions = choose_conditions(teacher, features, rng, threads)
-    lesson = teacher_pairs(teacher, conditions, rng, Options(backend=backend, threads=threads))
-    judge = _Judge(teacher, conditions.held, rng, threads)
+    problem = teacher_pairs(teacher, conditions, rng, Options(backend=backend, threads=threads))
+    judge = _Validation(teacher, conditions.held, rng, threads)
     progress("pairs", 1.0)
 
     tried: list[tuple[Fidelity, Attempt, Network]] = []
     keys = stream_keys(seed, Stream.DISTILLATION, range(len(attempts))).tolist()
     for attempt, key in zip(attempts, keys, strict=True):
         stage = partial(progress, f"generator {_spelt(attempt.hidden)}")
-        field = _fit(lesson, teacher.field, attempt, key, settings, stage)
-        fidelity = judge.compare(field, reduced=False)
+        field = _fit(problem, teacher.field, attempt, key, settings, stage)
+        fidelity = judge.compare(field, half_precision=False)
         tried.append((fidelity, attempt, field))
         hopeless = attempt.aim == 1 and not fidelity.distance < _HOPELESS * tolerance
         if fidelity.needs <= attempt.aim * tolerance or hopeless:
@@ -105,9 +105,9 @@ def distill(
         raise _refusal(fidelity, tolerance, conditions.real)
 
     # Quantiles are always taken in float32, so only the draws must bear 16-bit products.
-    rough = replace(judge.compare(field, reduced=True), reversal=fidelity.reversal)
-    reduced = rough.needs <= tolerance and rough.distance <= fidelity.distance + 0.1 * tolerance
-    fidelity = rough if reduced else fidelity
+    rough = replace(judge.compare(field, half_precision=True), reversal=fidelity.reversal)
+    half_precision = rough.needs <= tolerance and rough.distance <= fidelity.distance + 0.1 * tolerance
+    fidelity = rough if half_precision else fidelity
     report = asdict(fidelity) | {
         "tolerance": float(tolerance),
         "hidden": list(attempt.hidden),
@@ -116,7 +116,7 @@ def distill(
         "conditions": "real" if conditions.real else "made-up",
         "seed": seed,
     }
-    solver = Solver("generator", 1, generator_table(), bool(reduced), fidelity.distance)
+    solver = Solver("generator", 1, generator_table(), bool(half_precision), fidelity.distance)
     record = teacher.record | {"distillation": report}
     return replace(teacher, kind="generator", field=field, solver=solver, record=record)
 
@@ -167,24 +167,24 @@ def _attempts(field: tuple[int, ...]) -> list[Attempt]:
 
 
 def _fit(
-    lesson: Lesson,
+    problem: TrainingProblem,
     teacher: Network,
     attempt: Attempt,
     key: int,
     settings: Settings,
     progress: Callable[[float], None],
 ) -> Network:
-    _, pairs, targets = lesson.targets.shape
+    _, pairs, targets = problem.targets.shape
     held, rows = np.split(np.arange(pairs), [min(pairs // 16, 8192)])
     members = [Member(0, key, np.random.default_rng(key).permutation(rows), held)]
-    fresh = fresh_network(members, lesson.layer_sizes(attempt.hidden))
+    fresh = fresh_network(members, problem.layer_sizes(attempt.hidden))
     fresh.weights[0][:, targets:] *= 0.3  # the noise matters more than any one feature
     inherited = _inherit(fresh, teacher)
     # The pairs are exact and plentiful, so the rate just tapers: there is no stall to wait for.
     rate = _INHERITED_RATE if inherited else _FRESH_RATE
     schedule = Schedule(rate, attempt.steps, round_steps=100, patience=attempt.steps)
-    lesson = replace(lesson, batch=attempt.batch)
-    network = train(lesson, members, inherited or fresh, schedule, settings, progress).network
+    problem = replace(problem, batch=attempt.batch)
+    network = train(problem, members, inherited or fresh, schedule, settings, progress).network
     # Every back end hands a field the time, which a generator ignores.
     first = np.insert(network.weights[0], [targets] * TIME_INPUTS, 0, axis=1)
     return replace(network, weights=(first, *network.weights[1:]))
@@ -212,7 +212,7 @@ def _inherit(start: Network, teacher: Network) -> Network | None:
     return grown
 
 
-class _Judge:
+class _Validation:
     """The teacher's draws on held-out conditions, before any point mass, rounding or bound."""
 
     def __init__(self, teacher: Model, features: np.ndarray, rng: np.random.Generator, threads: int | None):
@@ -225,8 +225,8 @@ class _Judge:
         self.truth = self._draw(teacher.field, teacher.solver.table, False)[:, :_HELD_DRAWS]
         self.spread = self.truth.std(axis=1, keepdims=True) + 1e-30
 
-    def compare(self, field: Network, reduced: bool) -> Fidelity:
-        drawn, levels = np.split(self._draw(field, generator_table(), reduced), [_HELD_DRAWS], axis=1)
+    def compare(self, field: Network, half_precision: bool) -> Fidelity:
+        drawn, levels = np.split(self._draw(field, generator_table(), half_precision), [_HELD_DRAWS], axis=1)
         gaps = np.abs(drawn - self.truth) / self.spread
         falls = (np.maximum.accumulate(levels, axis=1) - levels) / self.spread
         return Fidelity(
@@ -235,7 +235,7 @@ class _Judge:
             float(falls.max(axis=1, initial=0).mean()),
         )
 
-    def _draw(self, field: Network, table: np.ndarray, reduced: bool) -> np.ndarray:
+    def _draw(self, field: Network, table: np.ndarray, half_precision: bool) -> np.ndarray:
         out = np.empty((1, self.batch.rows, self.batch.draws, field.outputs))
-        CpuSampler(Flow(field, table, self.transform), reduced, self.threads).draw(self.batch, out)
+        CpuSampler(Flow(field, table, self.transform), half_precision, self.threads).draw(self.batch, out)
         return out[0]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from follmer.errors import FollmerError
-from follmer.kernels.lesson import Member
 from follmer.kernels.noise import Stream, philox, stream_keys
+from follmer.kernels.training_spec import Member
 
 _HELD_EXAMPLES = 32768  # more held-out rows than this would cost time and change no decision
 

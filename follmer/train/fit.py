@@ -10,14 +10,14 @@ from follmer.engine.path import time_law, trained_range
 from follmer.engine.response import Response
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import generator_table
-from follmer.kernels.contract import Batch
+from follmer.kernels.sampling_spec import Batch
 from follmer.progress import Progress, silent
 from follmer.tables.training import TrainingSet
 from follmer.train.examples import Examples
+from follmer.train.feature_summary import summarise_features
 from follmer.train.field import fit_field
 from follmer.train.location import fit_location
-from follmer.train.outline import outline_of
-from follmer.train.recipes import Stage
+from follmer.train.regularisation import Stage
 from follmer.train.residuals import residual_examples
 from follmer.train.response import learn_response, standard_intervals
 from follmer.train.settings import Settings
@@ -73,12 +73,12 @@ def fit_stages(
             "rows_without_target": data.rows_without_target,
             "seed": seed,
             "recipes": {
-                name: stage.recipe.name + ", relaxed" * bool(stage.relaxation)
+                name: stage.regularisation.name + ", relaxed" * bool(stage.relaxation)
                 for name, stage in stages.items()
             },
             "curves": {name: stage.trained.curve for name, stage in stages.items()},
         },
-        outline=outline_of(data.features),
+        feature_summary=summarise_features(data.features),
     )
     progress("solver", 0.0)
     model = replace(model, solver=choose_solver(model, data.features, seed, settings.threads))

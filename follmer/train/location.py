@@ -14,23 +14,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from follmer.engine.location import LocationScale, location_and_scale
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import Lesson, Loss, Member, Ramps, bent
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Loss, Member, PiecewiseLinearEncoding, TrainingProblem, mean_link
 from follmer.progress import Progress
 from follmer.train.examples import Examples
-from follmer.train.loop import NO_STEPS, Schedule, Trained, fresh_network, repeated, train
-from follmer.train.recipes import Recipe, Stage, best_recipe
+from follmer.train.loop import NO_STEPS, Schedule, Trained, fresh_network, replay_schedule, train
+from follmer.train.regularisation import Regularisation, Stage, best_regularisation
 from follmer.train.settings import Settings
 
 HIDDEN, FOLDS = (64, 64, 64, 64), 8
-RECIPES = (
-    Recipe("smooth", decay=1.5),
-    Recipe("sparse", decay=0.1, lasso=0.7),
-    Recipe("exact", decay=0.03),
-    Recipe("coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0),
-    Recipe("sparse ramps", decay=0.1, lasso=0.5, bins=128),
-    Recipe("ramps", decay=0.15, bins=128),
+REGULARISATIONS = (
+    Regularisation("smooth", decay=1.5),
+    Regularisation("sparse", decay=0.1, lasso=0.7),
+    Regularisation("exact", decay=0.03),
+    Regularisation(
+        "coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0
+    ),
+    Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128),
+    Regularisation("ramps", decay=0.15, bins=128),
 )
 
 _PURPOSE = 1
@@ -70,7 +72,7 @@ class CrossFit:
     shrink: np.ndarray  # (datasets, 1, targets): the size of future residuals, relative to these
 
 
-def quantile_ramps(features: np.ndarray, bins: int) -> Ramps:
+def quantile_ramps(features: np.ndarray, bins: int) -> PiecewiseLinearEncoding:
     """Ramps between the quantiles of each column that has more than two values."""
     sample = features[:: max(1, len(features) // _SAMPLE_ROWS)]
     varied = [column for column in range(sample.shape[1]) if len(np.unique(sample[:, column])) > 2]
@@ -83,7 +85,7 @@ def quantile_ramps(features: np.ndarray, bins: int) -> Ramps:
         low, high = knots[:-1], knots[1:]
         centre = ((values[:, None] - low) / (high - low)).clip(0, 1).mean(axis=0)
         parts.append((np.full(len(low), column, np.int64), low, high, centre))
-    return Ramps(*map(np.concatenate, zip(*parts, strict=True)))
+    return PiecewiseLinearEncoding(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def held_out_flags(examples: Examples) -> np.ndarray:
@@ -99,10 +101,14 @@ def budget_for(rows: int) -> Budget:
     return next(budget for budget in _BUDGETS if rows < budget.rows)
 
 
-def location_lesson(examples: Examples, recipe: Recipe, ramps: Ramps, reach: np.ndarray) -> Lesson:
+def location_problem(
+    examples: Examples, regularisation: Regularisation, ramps: PiecewiseLinearEncoding, reach: np.ndarray
+) -> TrainingProblem:
     targets, batch = examples.targets.clip(-_TARGET_LIMIT, _TARGET_LIMIT), budget_for(examples.rows).batch
-    lesson = Lesson(Loss.CRPS, examples.features[None], targets, examples.widths, examples.weights, batch)
-    return recipe.applied(replace(lesson, ramps=ramps, reach=reach))
+    problem = TrainingProblem(
+        Loss.CRPS, examples.features[None], targets, examples.widths, examples.weights, batch
+    )
+    return regularisation.applied(replace(problem, ramps=ramps, reach=reach))
 
 
 def fold_members(examples: Examples, held: np.ndarray) -> list[Member]:
@@ -118,73 +124,75 @@ def fit_location(
     # A bent μ may grow to about three times the largest value seen.
     largest = np.abs(examples.targets[0]).max(axis=0).clip(0, _TARGET_LIMIT).astype(np.float64)
     reach = np.log1p(3 * largest) * (largest > _HEAVY)
-    recipes = [recipe for recipe in RECIPES if examples.rows >= recipe.least_rows]
+    regularisations = [
+        regularisation for regularisation in REGULARISATIONS if examples.rows >= regularisation.least_rows
+    ]
     final_steps, trials = settings.max_steps or budget.steps, itertools.count()
 
-    def run(lesson: Lesson, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
-        start = fresh_network(members[:folds], lesson.layer_sizes(HIDDEN), len(lesson.ramps))
-        half_a_pass = int(np.clip(examples.rows // lesson.batch // 2, 20, 500))
+    def run(problem: TrainingProblem, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
+        start = fresh_network(members[:folds], problem.layer_sizes(HIDDEN), len(problem.ramps))
+        half_a_pass = int(np.clip(examples.rows // problem.batch // 2, 20, 500))
         schedule = Schedule(
             settings.learning_rate * budget.rate, steps, half_a_pass, max(300, 6 * half_a_pass), _SLACK / 2
         )
-        return train(lesson, members[:folds], start, schedule, settings, show)
+        return train(problem, members[:folds], start, schedule, settings, show)
 
-    def trial(recipe: Recipe, reach: np.ndarray = reach) -> Trained:
-        number, count = next(trials), len(recipes) + reach.any()
+    def trial(regularisation: Regularisation, reach: np.ndarray = reach) -> Trained:
+        number, count = next(trials), len(regularisations) + reach.any()
         return run(
-            location_lesson(examples, recipe, ramps(recipe.bins), reach),
+            location_problem(examples, regularisation, ramps(regularisation.bins), reach),
             budget.trial_folds,
             min(budget.trial_steps, final_steps),
             lambda done: progress("trying recipes", min(1.0, (number + done) / count)),
         )
 
-    best = best_recipe(recipes, trial, _SLACK)
+    best = best_regularisation(regularisations, trial, _SLACK)
     # The bend pays off in rows too extreme for a small table to show, so a near tie goes its way.
     doubt = 0.02 * min(1.0, 5000 / examples.rows) ** 2
-    if reach.any() and trial(best.recipe, 0 * reach).loss < (1 - doubt) * best.trained.loss:
+    if reach.any() and trial(best.regularisation, 0 * reach).loss < (1 - doubt) * best.trained.loss:
         reach = 0 * reach
-    lesson = location_lesson(examples, best.recipe, ramps(best.recipe.bins), reach)
-    trained = run(lesson, len(held), final_steps, functools.partial(progress, "location and scale"))
-    stage = Stage(best.recipe, trained)
+    problem = location_problem(examples, best.regularisation, ramps(best.regularisation.bins), reach)
+    trained = run(problem, len(held), final_steps, functools.partial(progress, "location and scale"))
+    stage = Stage(best.regularisation, trained)
     if undersmooth:
-        stage = _relaxed(stage, lesson, members, settings)
-    return stage, cross_fit(examples, stage.trained.network, held, lesson, settings.threads)
+        stage = _relaxed(stage, problem, members, settings)
+    return stage, cross_fit(examples, stage.trained.network, held, problem, settings.threads)
 
 
-def steps_a_pass(lesson: Lesson) -> float:
+def steps_a_pass(problem: TrainingProblem) -> float:
     """A location fold trains on three quarters of the rows."""
-    return len(lesson.weights) * (1 if lesson.loss == Loss.FIELD else 0.75) / lesson.batch
+    return len(problem.weights) * (1 if problem.loss == Loss.FIELD else 0.75) / problem.batch
 
 
-def unpenalised(lesson: Lesson) -> Lesson:
-    return replace(lesson, decay=0.0, lasso=0.0)
+def unpenalised(problem: TrainingProblem) -> TrainingProblem:
+    return replace(problem, decay=0.0, lasso=0.0)
 
 
-def _relaxed(stage: Stage, lesson: Lesson, members: list[Member], settings: Settings) -> Stage:
+def _relaxed(stage: Stage, problem: TrainingProblem, members: list[Member], settings: Settings) -> Stage:
     """A few more passes without penalties, kept unless the held-out loss rises.
 
     Penalties trade variance for bias. Replicates show all of the variance but only part of the bias, so
     between two fits that predict equally well, the less biased one gets the truer intervals.
     """
     least, most = _RELAXED_STEPS
-    steps = min(int(_RELAXED_PASSES * steps_a_pass(lesson)), most, settings.max_steps or most)
+    steps = min(int(_RELAXED_PASSES * steps_a_pass(problem)), most, settings.max_steps or most)
     if steps < least:
         return stage
     rounds = tuple(Schedule(settings.learning_rate, steps, steps // 10).rounds())
-    before = repeated(lesson, members, stage.trained.network, [NO_STEPS], settings)[1].mean()
-    network, losses = repeated(unpenalised(lesson), members, stage.trained.network, rounds, settings)
+    before = replay_schedule(problem, members, stage.trained.network, [NO_STEPS], settings)[1].mean()
+    network, losses = replay_schedule(unpenalised(problem), members, stage.trained.network, rounds, settings)
     return (
-        Stage(stage.recipe, replace(stage.trained, network=network), rounds)
+        Stage(stage.regularisation, replace(stage.trained, network=network), rounds)
         if losses.mean() <= before
         else stage
     )
 
 
 def cross_fit(
-    examples: Examples, network: Network, held: np.ndarray, lesson: Lesson, threads: int | None
+    examples: Examples, network: Network, held: np.ndarray, problem: TrainingProblem, threads: int | None
 ) -> CrossFit:
     datasets, rows, targets = examples.targets.shape
-    stack, reach = Stack(network, lesson.ramps), np.asarray(lesson.reach)
+    stack, reach = Stack(network, problem.ramps), np.asarray(problem.reach)
     folds, holders = len(held), held.sum(axis=0)[:, None].astype(np.float32)
     summary, apart = np.zeros((datasets, rows, 2 * targets), np.float32), np.zeros_like(examples.targets)
     sign = np.ones((rows, 1), np.float32)
@@ -194,7 +202,7 @@ def cross_fit(
         for dataset, member in enumerate(range(fold, datasets * folds, folds)):
             outputs = stack.average(features, range(member, member + 1), threads)
             summary[dataset, own] += outputs / holders[own]
-            apart[dataset, own] += sign[own] * bent(outputs[:, :targets], reach) / 2
+            apart[dataset, own] += sign[own] * mean_link(outputs[:, :targets], reach) / 2
         sign[own] *= -1
 
     sample = slice(None, None, -(-rows // _SAMPLE_ROWS))
@@ -204,7 +212,7 @@ def cross_fit(
     # The same rows chose the recipe and when to stop, which flatters their residuals in a small table.
     shrink *= min(1 + _FLATTERY_ROWS / rows, 1.06)
     centre, spread = summary.mean(axis=1), summary.std(axis=1) + np.float32(0.1)
-    return CrossFit(LocationScale(network, folds, lesson.ramps, reach, centre, spread), summary, shrink)
+    return CrossFit(LocationScale(network, folds, problem.ramps, reach, centre, spread), summary, shrink)
 
 
 def _averaging_gain(errors: np.ndarray, apart: np.ndarray, widths: np.ndarray, folds: int) -> np.ndarray:

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import torch_device, usable_card
+from follmer.engine.backends import torch_device, usable_device
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
-from follmer.kernels.lesson import Learner, Lesson, Member, Trainer
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Member, StackTrainer, Trainer, TrainingProblem
 from follmer.train.settings import Settings
 
 _CUT, _CUTS = 0.3, 2  # a stall multiplies the rate by _CUT; the one after _CUTS of them ends the training
@@ -31,7 +31,7 @@ class Schedule:
     round_steps: int = 50  # rounds lengthen as a run goes on
     patience: int = 300  # steps without progress that make a stall; more late in a long run
     slack: float = 0.0  # a later round, being better averaged, is kept if its loss is this near the best
-    judges: int | None = None  # the members, from the first, whose mean loss decides; all by default
+    validators: int | None = None  # the members, from the first, whose mean loss decides; all by default
 
     def rounds(self) -> Iterator[Round]:
         """The whole run, if it never stalls. The rate tapers, so that such a run still ends on a low one."""
@@ -71,33 +71,39 @@ def training_backend(settings: Settings, members: int) -> str:
     # A member has one of the card's processors, worth about a CPU core, so only a crowd repays starting it.
     threads = settings.threads or available_threads()
     crowd = members >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
-    card = usable_card(settings.backend) if settings.backend == "triton" or crowd else None
+    card = usable_device(settings.backend) if settings.backend == "triton" or crowd else None
     return "triton" if card and card.cuda else "cpu"  # a fit in Triton's interpreter would take hours
 
 
-def make_trainer(lesson: Lesson, members: list[Member], start: Network, settings: Settings) -> Trainer:
+def make_trainer(
+    problem: TrainingProblem, members: list[Member], start: Network, settings: Settings
+) -> StackTrainer:
     backend = training_backend(settings, len(members))
     if backend == "torch":
         from follmer.kernels.reference_trainer import ReferenceTrainer
 
-        return ReferenceTrainer(lesson, members, start, torch_device())
+        return ReferenceTrainer(problem, members, start, torch_device())
     if backend == "triton":
         from follmer.kernels.gpu.trainer import gpu_trainer
 
-        return gpu_trainer(lesson, members, start)
-    return CpuTrainer(lesson, members, start, settings.threads)
+        return gpu_trainer(problem, members, start)
+    return CpuTrainer(problem, members, start, settings.threads)
 
 
-def take_round(trainer: Learner, members: int, steps: range, rate: float) -> np.ndarray:
+def take_round(trainer: Trainer, members: int, steps: range, rate: float) -> np.ndarray:
     """Each member's held-out loss afterwards. The averaged weights span about the last tenth of the run."""
     return trainer.advance(np.arange(members), steps, np.full(members, rate), 1 / (10 + steps.start / 10))
 
 
-def repeated(
-    lesson: Lesson, members: list[Member], start: Network, rounds: Iterable[Round], settings: Settings
+def replay_schedule(
+    problem: TrainingProblem,
+    members: list[Member],
+    start: Network,
+    rounds: Iterable[Round],
+    settings: Settings,
 ) -> tuple[Network, np.ndarray]:
     """The averaged weights and each member's held-out loss after these rounds, with nothing to decide."""
-    trainer = make_trainer(lesson, members, start, settings)
+    trainer = make_trainer(problem, members, start, settings)
     for steps, rate in rounds:
         losses = take_round(trainer, len(members), steps, rate)
     trainer.keep(np.arange(len(members)))
@@ -105,30 +111,30 @@ def repeated(
 
 
 def train(
-    lesson: Lesson,
+    problem: TrainingProblem,
     members: list[Member],
     start: Network,
     schedule: Schedule,
     settings: Settings,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Trained:
-    trainer = make_trainer(lesson, members, start, settings)
-    outcome = follow(schedule, trainer, len(members), progress)
+    trainer = make_trainer(problem, members, start, settings)
+    outcome = run_schedule(schedule, trainer, len(members), progress)
     return Trained(trainer.kept(), *outcome)
 
 
-def follow(
-    schedule: Schedule, trainer: Learner, members: int, progress: Callable[[float], None]
+def run_schedule(
+    schedule: Schedule, trainer: Trainer, members: int, progress: Callable[[float], None]
 ) -> tuple[float, list[Round], list[tuple[int, float]]]:
     """The loss, rounds and curve of `Trained`. Members stop together, since one's loss is too noisy."""
-    initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.judges].mean())
+    initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.validators].mean())
     taken: list[Round] = []
     # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
     curve, best, kept, changed, cuts = [(0, initial)], np.inf, 0, 0, 0
     for steps, rate in schedule.rounds():
         taken.append((steps, min(rate, schedule.rate * _CUT**cuts)))
         losses = take_round(trainer, members, *taken[-1])
-        loss = float(losses[: schedule.judges].mean())
+        loss = float(losses[: schedule.validators].mean())
         if not (np.isfinite(losses).all() and loss <= _DIVERGED * initial):
             break
         curve.append((steps.stop, loss))

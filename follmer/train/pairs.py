@@ -10,11 +10,11 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import condition
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.lesson import BATCH_MULTIPLE, Lesson, Loss
-from follmer.train.made_up import cluster_rows, copula_rows
-from follmer.train.outline import outline_of
+from follmer.kernels.sampling_spec import Batch, Flow, Transform
+from follmer.kernels.training_spec import BATCH_MULTIPLE, Loss, TrainingProblem
+from follmer.train.feature_summary import summarise_features
+from follmer.train.synthetic import cluster_rows, copula_rows
 
 _PAIRS, _PAIR_VALUES, _DRAWS = 1 << 20, 1 << 26, 8
 _HELD_ROWS = 512
@@ -34,7 +34,7 @@ class Conditions:
 def choose_conditions(
     teacher: Model, features: np.ndarray | None, rng: np.random.Generator, threads: int | None
 ) -> Conditions:
-    encoder, outlines = teacher.encoder, [teacher.outline] if teacher.outline else []
+    encoder, feature_summaries = teacher.encoder, [teacher.feature_summary] if teacher.feature_summary else []
     rows = max(min(_PAIRS, _PAIR_VALUES // teacher.field.inputs) // _DRAWS, 128)
     real = np.zeros((0, encoder.width), np.float32) if features is None else np.asarray(features, np.float32)
     if real.shape[1:] != (encoder.width,) or not np.isfinite(real).all():
@@ -42,19 +42,22 @@ def choose_conditions(
     real = real[rng.permutation(len(real))[: rows + _HELD_ROWS]]
     held, real = np.split(real, [min(len(real) // 5, _HELD_ROWS) if len(real) >= _REAL_ROWS else 0])
     if len(held):
-        outlines.append(outline_of(real))
-    if not outlines:
+        feature_summaries.append(summarise_features(real))
+    if not feature_summaries:
         raise FollmerError(f"this model has no outline of its features; give {_REAL_ROWS} conditions or more")
 
     # Real rows alone could be learnt by heart, and may cover less than the model does.
     near = [real[rng.integers(len(real), size=min(rows // 4, 100 * len(real)))] if len(real) else real]
-    near += [cluster_rows(outline, encoder, rows // 2 // len(outlines), rng) for outline in outlines]
-    share = (rows - sum(map(len, near))) // len(outlines)
-    broad = [copula_rows(outline, encoder, share, rng) for outline in outlines]
+    near += [
+        cluster_rows(feature_summary, encoder, rows // 2 // len(feature_summaries), rng)
+        for feature_summary in feature_summaries
+    ]
+    share = (rows - sum(map(len, near))) // len(feature_summaries)
+    broad = [copula_rows(feature_summary, encoder, share, rng) for feature_summary in feature_summaries]
     training, judged_on_real = rng.permutation(np.concatenate(near + broad)), len(held) > 0
     if not judged_on_real:
-        source = cluster_rows if len(outlines[0].cluster_shares) else copula_rows
-        held = source(outlines[0], encoder, _HELD_ROWS, rng)
+        source = cluster_rows if len(feature_summaries[0].cluster_shares) else copula_rows
+        held = source(feature_summaries[0], encoder, _HELD_ROWS, rng)
 
     trust, typical = np.ones(len(training)), rng.permutation(np.concatenate(near))[:_HELD_ROWS]
     if (stack := teacher.location_scale) and len(typical) >= _REAL_ROWS:
@@ -80,7 +83,7 @@ def in_state_units(teacher: Model, features: np.ndarray, noise: np.ndarray, thre
 
 def teacher_pairs(
     teacher: Model, conditions: Conditions, rng: np.random.Generator, options: Options
-) -> Lesson:
+) -> TrainingProblem:
     """Inputs are the noise, then the condition. A target is the teacher's final state less the noise."""
     targets = teacher.targets
     noise = rng.standard_normal((len(conditions.training), _DRAWS, targets), np.float32)
@@ -97,4 +100,4 @@ def teacher_pairs(
     weights = np.repeat(conditions.trust / (variance + 0.25 * np.median(variance) + 1e-30), _DRAWS)
     weights = (weights / weights.mean()).astype(np.float32)
     inputs = inputs.reshape(1, len(weights), -1)
-    return Lesson(Loss.SQUARED, inputs, jumps, np.zeros_like(jumps), weights, BATCH_MULTIPLE)
+    return TrainingProblem(Loss.SQUARED, inputs, jumps, np.zeros_like(jumps), weights, BATCH_MULTIPLE)

@@ -8,25 +8,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.kernels.contract import Network
-from follmer.kernels.lesson import Lesson, Loss, Member
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 from follmer.tables.training import TrainingSet
-from follmer.train.field import field_lesson, field_members
+from follmer.train.field import field_members, field_problem
 from follmer.train.fit import Fit, examples_of
 from follmer.train.location import (
     cross_fit,
     fold_members,
     held_out_flags,
-    location_lesson,
+    location_problem,
     steps_a_pass,
     unpenalised,
 )
-from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, repeated
-from follmer.train.recipes import Stage
+from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, replay_schedule
+from follmer.train.regularisation import Stage
 from follmer.train.residuals import residual_examples
 from follmer.train.settings import Settings
 
@@ -58,15 +58,15 @@ def retrain(
     stack, conditions, diverged = model.location_scale, examples.features[None], np.zeros(len(numbers), bool)
     if stack and fit.location:
         held = held_out_flags(examples)
-        lesson = location_lesson(examples, fit.location.recipe, stack.ramps, stack.reach)
-        network, diverged = _repeat(fit.location, lesson, fold_members(examples, held), settings, warm_start)
+        problem = location_problem(examples, fit.location.regularisation, stack.ramps, stack.reach)
+        network, diverged = _repeat(fit.location, problem, fold_members(examples, held), settings, warm_start)
         with np.errstate(all="ignore"):  # a diverged replicate's values are dropped later
-            crossed = cross_fit(examples, network, held, lesson, settings.threads)
+            crossed = cross_fit(examples, network, held, problem, settings.threads)
             stack = crossed.stack
             conditions = stack.finish(examples.features, crossed.summary, model.response)[0]
             examples = residual_examples(examples, crossed, model.response)
-    lesson = field_lesson(examples, conditions, fit.field.recipe, model.objective)
-    field, failed = _repeat(fit.field, lesson, field_members(examples), settings, warm_start)
+    problem = field_problem(examples, conditions, fit.field.regularisation, model.objective)
+    field, failed = _repeat(fit.field, problem, field_members(examples), settings, warm_start)
     return Retrained(replace(model, kind="bootstrap", location_scale=stack, field=field), diverged | failed)
 
 
@@ -74,44 +74,49 @@ def _responses(fit: Fit, seed: int, number: int, options: Options) -> np.ndarray
     """Draw `number` at every training row: (1, rows, targets)."""
     batch = replace(fit.at_training_rows, keys=stream_keys(seed, Stream.BOOTSTRAP_DATA, 0), first_draw=number)
     out = np.empty((1, batch.rows, 1, fit.model.targets))
-    prepared(fit.model, options)[1].draw(batch, out)
+    get_sampler(fit.model, options)[1].draw(batch, out)
     return out[:, :, 0]
 
 
 def _repeat(
-    stage: Stage, lesson: Lesson, members: list[Member], settings: Settings, warm_start: bool
+    stage: Stage, problem: TrainingProblem, members: list[Member], settings: Settings, warm_start: bool
 ) -> tuple[Network, np.ndarray]:
     """The stage's stack for each data set, and which of them diverged."""
     fitted, rounds = stage.trained.network, stage.trained.rounds
     members = [replace(member, held_rows=member.held_rows[:_CHECKED_ROWS]) for member in members]
     # Drawing the fitted folds with replacement brings in the luck of their starting weights.
     start = fitted.select(np.array([member.key % fitted.members for member in members]))
-    expected = repeated(lesson, members, start, [NO_STEPS], settings)[1]
+    expected = replay_schedule(problem, members, start, [NO_STEPS], settings)[1]
 
-    a_pass = steps_a_pass(lesson)
+    a_pass = steps_a_pass(problem)
     warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * a_pass))
     if warm_start and rounds[-1][0].stop > warm_steps:
-        runs = [_warm_run(stage, lesson, warm_steps, warm_steps / a_pass)]
+        runs = [_warm_run(stage, problem, warm_steps, warm_steps / a_pass)]
     else:
-        start = fresh_network(members, lesson.layer_sizes(fitted.hidden), len(lesson.ramps))
-        runs = [(lesson, rounds)] + [(unpenalised(lesson), list(stage.relaxation))] * bool(stage.relaxation)
+        start = fresh_network(members, problem.layer_sizes(fitted.hidden), len(problem.ramps))
+        runs = [(problem, rounds)] + [(unpenalised(problem), list(stage.relaxation))] * bool(stage.relaxation)
     for taught, own_rounds in runs:
-        start, losses = repeated(taught, members, start, own_rounds, settings)
+        start, losses = replay_schedule(taught, members, start, own_rounds, settings)
     found, usual = (loss.reshape(-1, fitted.members).mean(axis=1) for loss in (losses, expected))
     return start, ~(found <= _DIVERGED * usual)
 
 
-def _warm_run(stage: Stage, lesson: Lesson, steps: int, passes: float) -> tuple[Lesson, list[Round]]:
+def _warm_run(
+    stage: Stage, problem: TrainingProblem, steps: int, passes: float
+) -> tuple[TrainingProblem, list[Round]]:
     """The location's rate is high enough to shake the weights loose from the real data."""
-    recipe, (_, rate) = stage.recipe, stage.trained.rounds[0]
-    if lesson.loss != Loss.CRPS:
+    regularisation, (_, rate) = stage.regularisation, stage.trained.rounds[0]
+    if problem.loss != Loss.CRPS:
         rate *= _WARM_FIELD_RATE
     elif stage.relaxation:
-        lesson, rate = unpenalised(lesson), rate * recipe.warm_rate * _RELAXED_BOOST
+        problem, rate = unpenalised(problem), rate * regularisation.warm_rate * _RELAXED_BOOST
     else:
         # A run of very few passes cannot overfit. There the full penalties would pin down weights that
         # other data would have moved, and the intervals would come out too narrow.
         kept = max(0.0, 1 - _WARM_PASSES / passes)
-        lasso = lesson.lasso * (recipe.warm_lasso + (1 - recipe.warm_lasso) * kept)
-        lesson, rate = replace(lesson, decay=lesson.decay * kept, lasso=lasso), rate * recipe.warm_rate
-    return lesson, list(Schedule(rate, steps, steps // 10).rounds())
+        lasso = problem.lasso * (regularisation.warm_lasso + (1 - regularisation.warm_lasso) * kept)
+        problem, rate = (
+            replace(problem, decay=problem.decay * kept, lasso=lasso),
+            rate * regularisation.warm_rate,
+        )
+    return problem, list(Schedule(rate, steps, steps // 10).rounds())

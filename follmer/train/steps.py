@@ -10,8 +10,8 @@ from follmer.engine.model import Model, Solver
 from follmer.engine.sampling import condition
 from follmer.engine.solvers import second_order_solvers, solver_table
 from follmer.errors import FollmerWarning
-from follmer.kernels.contract import Flow, Transform
 from follmer.kernels.cpu.sampler import CpuSampler
+from follmer.kernels.sampling_spec import Flow, Transform
 
 ERROR_LIMIT = 0.01  # the mean error, in conditional standard deviations
 # At a sharp edge, a small error moves much probability. So one target's quantiles must also be this near
@@ -37,23 +37,23 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
     transform = Transform.identity(model.targets, model.response.transform.tail)
 
     @functools.cache
-    def solve(name: str, steps: int, reduced: bool) -> list[np.ndarray]:
+    def solve(name: str, steps: int, half_precision: bool) -> list[np.ndarray]:
         """Random draws, then quantiles: each (rows, ·, targets)."""
         flow, out = (
             Flow(model.field, solver_table(name, steps, True, model.time_range), transform),
             np.empty(noise.shape),
         )
-        CpuSampler(flow, reduced, threads).draw(batch, out)
+        CpuSampler(flow, half_precision, threads).draw(batch, out)
         return np.split(out[0], [_PROBE_DRAWS], axis=1)
 
     def fine(evaluations: int) -> list[np.ndarray]:
         return solve("midpoint", 32 if evaluations <= 12 else 96 if evaluations <= 48 else 512, False)
 
-    def measured(name: str, steps: int, reduced: bool = False) -> Solver:
+    def measured(name: str, steps: int, half_precision: bool = False) -> Solver:
         table = solver_table(name, steps, True, model.time_range)
-        draws, truth = solve(name, steps, reduced)[0], fine(len(table))[0]
+        draws, truth = solve(name, steps, half_precision)[0], fine(len(table))[0]
         errors = np.abs(draws - truth).mean(axis=1) / (truth.std(axis=1) + 1e-30)
-        return Solver(name, steps, table, reduced, float(errors.mean(axis=0).max()))
+        return Solver(name, steps, table, half_precision, float(errors.mean(axis=0).max()))
 
     def passes(solver: Solver) -> bool:
         quantiles, truth = solve(solver.name, solver.steps, False)[1], fine(len(solver.table))[1]
@@ -70,8 +70,8 @@ def choose_solver(model: Model, features: np.ndarray, seed: int, threads: int | 
         )
         if best := next(filter(passes, ranked), None):
             exact = exact or best
-            if (reduced := measured(best.name, best.steps, True)).error < _MARGIN * ERROR_LIMIT:
-                return reduced
+            if (half_precision := measured(best.name, best.steps, True)).error < _MARGIN * ERROR_LIMIT:
+                return half_precision
     if exact is None:
         message = (
             f"even {evaluations} evaluations do not settle the solver, whose error is {ranked[0].error:.1%}"

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from follmer.engine.modelfile import load_model, save_model
-from follmer.kernels.contract import Network
+from follmer.kernels.sampling_spec import Network
 from follmer.loading import load
 from tests.cli.running import people, read_csv, true_mean
 

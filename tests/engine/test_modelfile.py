@@ -25,7 +25,7 @@ from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Network
+from follmer.kernels.sampling_spec import Network
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings

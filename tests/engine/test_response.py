@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from follmer.engine.response import compress_tails, latent_interval
-from follmer.kernels.contract import Transform
 from follmer.kernels.reference import to_response
+from follmer.kernels.sampling_spec import Transform
 
 
 @given(st.sets(st.integers(-5, 5), max_size=3), st.booleans(), st.floats(0.01, 0.99))

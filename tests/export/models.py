@@ -8,8 +8,8 @@ import pandas as pd
 
 from follmer.engine.model import Solver
 from follmer.engine.solvers import solver_table
-from follmer.kernels.contract import Network
-from follmer.kernels.lesson import Ramps
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
@@ -46,7 +46,7 @@ def lively(model, seed=0):
     if stack is not None:
         width, (first, *rest) = model.encoder.width, stack.network.weights
         low = np.float32([-1, 0] * (width > 0))
-        ramps = Ramps(np.zeros(len(low), np.int64), low, low + 1, low * 0 + 0.4)
+        ramps = PiecewiseLinearEncoding(np.zeros(len(low), np.int64), low, low + 1, low * 0 + 0.4)
         first = np.pad(first[:, :width], [(0, 0), (0, len(ramps)), (0, 0)])
         network = shaken(replace(stack.network, weights=(first, *rest)), 0.2, rng)
         stack = replace(stack, network=network, ramps=ramps, reach=np.ones(model.targets))

@@ -14,7 +14,7 @@ from follmer.engine.solvers import SOLVERS
 from follmer.images.field import Field
 from follmer.images.predictor import ImagePredictor
 from follmer.images.sampling import image_chunks, sampler_for
-from follmer.kernels.contract import Transform
+from follmer.kernels.sampling_spec import Transform
 from tests.images.cases import ExactGaussian, Tiny, blobs
 
 

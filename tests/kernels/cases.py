@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.kernels.contract import TIME_INPUTS, Batch, Flow, Network, Transform
-from follmer.kernels.lesson import Lesson, Member, Ramps
 from follmer.kernels.noise import Stream, stream_keys
+from follmer.kernels.sampling_spec import TIME_INPUTS, Batch, Flow, Network, Transform
+from follmer.kernels.training_spec import Member, PiecewiseLinearEncoding, TrainingProblem
 
 
 def random_network(members, sizes, seed=0):
@@ -57,7 +57,7 @@ def moments_of(sampler, flow, batch):
     return out
 
 
-def random_lesson(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps=False, rows=300, **fields):
+def random_problem(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps=False, rows=300, **fields):
     """A lesson, its members and their starting network."""
     rng = np.random.default_rng(3)
 
@@ -67,8 +67,8 @@ def random_lesson(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps
     if ramps:
         edges = np.float32([-1, -0.5, 0.25, 1, 0, 2])
         low, high = edges[[0, 1, 2, 4]], edges[[1, 2, 3, 5]]
-        fields |= {"ramps": Ramps(np.array([0, 0, 0, 3]), low, high, abs(draw(4)))}
-    lesson = Lesson(
+        fields |= {"ramps": PiecewiseLinearEncoding(np.array([0, 0, 0, 3]), low, high, abs(draw(4)))}
+    problem = TrainingProblem(
         loss,
         inputs=draw(members, rows, features),
         targets=draw(members, rows, targets),
@@ -79,4 +79,4 @@ def random_lesson(loss, members=2, hidden=(40, 24), targets=2, features=5, ramps
     keys = stream_keys(0, Stream.TRAINING, range(members)).tolist()
     splits = [np.split(rng.permutation(rows), [rows - 70 - number]) for number in range(members)]
     team = [Member(number, keys[number], *splits[number]) for number in range(members)]
-    return lesson, team, random_network(members, lesson.layer_sizes(hidden))
+    return problem, team, random_network(members, problem.layer_sizes(hidden))

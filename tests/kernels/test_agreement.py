@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from follmer.engine.backends import torch_device
-from follmer.kernels.contract import Transform
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.gpu.sampler import gpu_sampler
 from follmer.kernels.noise import normals
 from follmer.kernels.reference import ReferenceSampler
+from follmer.kernels.sampling_spec import Transform
 from tests.kernels.cases import draws_of, moments_of, random_batch, random_flow
 
 BACKENDS = {
@@ -114,9 +114,9 @@ def test_the_cpu_kernel_on_any_shape(hidden, targets, features, rows, draws):
     )
 
 
-@pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.parametrize("half_precision", [False, True])
 @pytest.mark.parametrize("draws", [1, 3, 100])
-def test_cpu_results_do_not_depend_on_threads_pieces_or_chunks(reduced, draws):
+def test_cpu_results_do_not_depend_on_threads_pieces_or_chunks(half_precision, draws):
     flow = random_flow(2, stochastic=True)
     batch = random_batch(flow, 150, draws)
     tail = replace(
@@ -125,9 +125,9 @@ def test_cpu_results_do_not_depend_on_threads_pieces_or_chunks(reduced, draws):
         **{name: getattr(batch, name)[:, 37:].copy() for name in ("conditions", "location", "scale")},
     )
     for result in (draws_of, moments_of):
-        whole = result(CpuSampler(flow, reduced, 1), flow, batch)
+        whole = result(CpuSampler(flow, half_precision, 1), flow, batch)
         for threads in (2, 8):
-            sampler = CpuSampler(flow, reduced, threads)
+            sampler = CpuSampler(flow, half_precision, threads)
             sampler.piece = 64 * threads
             np.testing.assert_array_equal(result(sampler, flow, batch), whole)
             np.testing.assert_array_equal(result(sampler, flow, tail), whole[:, 37:])

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from follmer.kernels import noise, reference_trainer, torch_parts
-from follmer.kernels.lesson import Loss
 from follmer.kernels.reference_trainer import ReferenceTrainer
-from tests.kernels.cases import random_lesson
+from follmer.kernels.training_spec import Loss
+from tests.kernels.cases import random_problem
 
 
 def test_the_noise_is_the_defined_one():
@@ -23,7 +23,7 @@ def test_the_noise_is_the_defined_one():
 
 
 def test_the_roster_stores_shared_rows_once():
-    rows, member = np.arange(10), random_lesson(Loss.SQUARED)[1][0]
+    rows, member = np.arange(10), random_problem(Loss.SQUARED)[1][0]
     splits = [(rows, rows[:5]), (rows[::2], rows[:5]), (rows, rows[5:])]
     members = [replace(member, key=2**64 - 1, train_rows=train, held_rows=held) for train, held in splits]
     table, order = torch_parts.roster(members)
@@ -35,7 +35,7 @@ def test_the_roster_stores_shared_rows_once():
 
 
 def test_the_held_out_loss_does_not_depend_on_its_pieces(monkeypatch):
-    trainer = ReferenceTrainer(*random_lesson(Loss.FIELD, batch=64))
+    trainer = ReferenceTrainer(*random_problem(Loss.FIELD, batch=64))
     whole = [trainer.advance(np.array([number]), range(0), np.zeros(1), 0.0)[0] for number in range(2)]
     monkeypatch.setattr(reference_trainer, "_HELD_EXAMPLES", 1)
     assert_allclose(trainer.advance(np.arange(2), range(0), np.zeros(2), 0.0), whole, 1e-6)
@@ -64,7 +64,7 @@ def test_a_step_could_be_replayed_as_a_graph(loss, monkeypatch):
             steps.append(recording.calls)
 
     monkeypatch.setattr(reference_trainer, "repeat", repeat)
-    ReferenceTrainer(*random_lesson(loss, ramps=True)).advance(np.arange(2), range(2), np.full(2, 0.01), 0.5)
+    ReferenceTrainer(*random_problem(loss, ramps=True)).advance(np.arange(2), range(2), np.full(2, 0.01), 0.5)
     assert steps[0] == steps[1]
     names = {name for name, _ in steps[0]}
     assert "bmm" in names

@@ -9,7 +9,7 @@ from follmer import FollmerRegressor
 from follmer.engine.model import Model, Solver
 from follmer.engine.response import Response
 from follmer.engine.solvers import generator_table
-from follmer.kernels.contract import TIME_INPUTS, Network, Transform
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network, Transform
 from follmer.tables.encoder import Encoder, Numeric
 
 INF = float("inf")

@@ -12,9 +12,9 @@ from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError
-from follmer.kernels.contract import Network
-from follmer.kernels.lesson import Member
 from follmer.kernels.reference import forward
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Member
 from follmer.train import distill as distillation
 from follmer.train.distill import Attempt, describe, distill
 from follmer.train.loop import fresh_network
@@ -149,7 +149,7 @@ def test_bad_requests_are_refused():
     for teacher, features, options, message in [
         (replace(model, kind="generator"), None, {}, "already"),
         (noisy, None, {}, "stochastic"),
-        (replace(model, outline=None), None, {}, "no outline"),
+        (replace(model, feature_summary=None), None, {}, "no outline"),
         (model, np.zeros((60, 1)), {}, "encoded"),
         (model, np.full((60, model.encoder.width), np.nan), {}, "finite"),
         (model, None, {"tolerance": 0}, "tolerance"),

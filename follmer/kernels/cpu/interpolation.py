@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from follmer.kernels.contract import Batch, Flow, Transform
 from follmer.kernels.cpu.chip import LANES
 from follmer.kernels.cpu.compiled import Kernel, scratch
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.cpu.threads import run_pieces
+from follmer.kernels.sampling_spec import Batch, Flow, Transform
 
 KERNEL = Kernel("interpolation", "interpolate_draws")
 
@@ -40,7 +40,7 @@ class InterpolatingSampler:
         middles = (self.scores[1:] + self.scores[:-1]).astype(np.float64) / 2
         self.density = np.exp(-(middles**2) / 2) / np.sqrt(2 * np.pi)
         self.plain, self.path = plain, f"{plain.path}, interpolated"
-        self.curve = CpuSampler(replace(flow, transform=Transform.identity(1)), plain.reduced)
+        self.curve = CpuSampler(replace(flow, transform=Transform.identity(1)), plain.half_precision)
         self.moments = plain.moments
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.chip import CHUNK, LANES, TILE
 from follmer.kernels.cpu.compiled import aligned_zeros
-from follmer.kernels.lesson import Ramps
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 
 ENTRY = 5
 TERMS, UNITS, WEIGHTS, BIAS, ACTIVATIONS = range(ENTRY)
@@ -24,7 +24,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 class Layout:
-    def __init__(self, network: Network, ramps: Ramps) -> None:
+    def __init__(self, network: Network, ramps: PiecewiseLinearEncoding) -> None:
         self.sizes = [network.inputs, *network.hidden, network.outputs]
         self.layers, self.outputs = len(network.hidden), network.outputs
         self.plain = network.inputs - len(ramps)

@@ -14,7 +14,7 @@ def finish_rows(
     """The conditions, in float32, then the location and scale, in float64: each (replicates, rows, ·).
 
     A condition is the row's features, then its summary less `centre`, over `spread`. The location is
-    `offset + unit·μ`, with μ as in `lesson.bent`, and the scale is `unit·s`.
+    `offset + unit·μ`, with μ as in `training_spec.mean_link`, and the scale is `unit·s`.
 
     `summary` is (replicates, rows, 2·targets), `features` is (rows, width), and `centre` and `spread` are
     (replicates, 2·targets), all float32. The rest are (targets,), float64. All are C-contiguous.

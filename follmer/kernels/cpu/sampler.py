@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.kernels.contract import TIME_INPUTS, Batch, Flow
 from follmer.kernels.cpu.chip import LANES, TILE
 from follmer.kernels.cpu.compiled import Kernel, scratch
 from follmer.kernels.cpu.threads import run_pieces
+from follmer.kernels.sampling_spec import TIME_INPUTS, Batch, Flow
 
 KERNEL = Kernel("trajectory", "run_trajectories")
 
@@ -17,12 +17,12 @@ _ABSENT = np.zeros(1, np.float32)
 
 
 class CpuSampler:
-    """`reduced` runs the layers between hidden layers in bfloat16. The first and last stay in float32."""
+    """`half_precision` runs the layers between hidden layers in bfloat16, and the rest in float32."""
 
-    def __init__(self, flow: Flow, reduced: bool, threads: int | None = None) -> None:
+    def __init__(self, flow: Flow, half_precision: bool, threads: int | None = None) -> None:
         field, targets, transform = flow.field, flow.targets, flow.transform
-        self.path = f"cpu fused {'bfloat16' if reduced else 'float32'}"
-        self.targets, self.reduced, self.threads = targets, reduced, threads
+        self.path = f"cpu fused {'bfloat16' if half_precision else 'float32'}"
+        self.targets, self.half_precision, self.threads = targets, half_precision, threads
         self.widths = np.array([width + -width % TILE for width in field.hidden], np.int64)
         self.features = field.inputs - targets - TIME_INPUTS
         self.table = flow.table.astype(np.float32, order="C")
@@ -42,12 +42,12 @@ class CpuSampler:
 
         parts = [_tiled(weights[-1].swapaxes(1, 2)), biases[-1], _tiled(condition), _tiled(state)]
         for weight, bias in zip(weights[1:-1], biases[1:-1], strict=True):
-            parts += [bias, _tiled(_bfloat16_pairs(weight) if reduced else weight)]
+            parts += [bias, _tiled(_bfloat16_pairs(weight) if half_precision else weight)]
         self.weights = np.ascontiguousarray(np.concatenate(parts, axis=1))
 
         self.fixed = [
             (
-                own, self.widths, len(self.widths), targets, self.features, reduced,
+                own, self.widths, len(self.widths), targets, self.features, half_precision,
                 self.table, step_bias, len(self.table), self.tail, self.rules, self.slots,
             )
             for own, step_bias in zip(self.weights, self.step_bias, strict=True)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.chip import CHUNK
 from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
-from follmer.kernels.lesson import Ramps
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 
 PREPARE, EVALUATE = Kernel("forward", "prepare_stack"), Kernel("forward", "evaluate_stack")
 
@@ -15,7 +15,7 @@ _PIECE_WORK = 1 << 28  # multiply-adds in one launch
 
 
 class Stack:
-    def __init__(self, network: Network, ramps: Ramps) -> None:
+    def __init__(self, network: Network, ramps: PiecewiseLinearEncoding) -> None:
         self.layout = layout = Layout(network, ramps)
         self.parameters = layout.pack(network)
         # Evaluation derives values only from the first layer.

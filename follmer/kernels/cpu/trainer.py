@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from follmer.kernels.contract import Network
 from follmer.kernels.cpu.chip import CHUNK, TILE
 from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
-from follmer.kernels.lesson import Lesson, Member, held_weights
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import Member, TrainingProblem, held_weights
 
 KERNEL = Kernel("training", "train_member")
 
@@ -19,41 +19,41 @@ class CpuTrainer:
     path = "cpu fused"
 
     def __init__(
-        self, lesson: Lesson, members: list[Member], start: Network, threads: int | None = None
+        self, problem: TrainingProblem, members: list[Member], start: Network, threads: int | None = None
     ) -> None:
-        self.lesson, self.members, self.threads = lesson, members, threads
-        self.layout = layout = Layout(start, lesson.ramps)
+        self.problem, self.members, self.threads = problem, members, threads
+        self.layout = layout = Layout(start, problem.ramps)
         self.best = layout.pack(start)
         self.state = aligned_zeros(4 * self.best.size).reshape(len(members), 4, layout.size)
         self.state[:, _PARAMETERS] = self.state[:, _AVERAGED] = self.best
-        time = lesson.time
+        time = problem.time
         self.law = np.array([time.low, time.high, time.times_t, time.over_sigma], np.float64)
-        self.reach = np.full(lesson.targets.shape[2], lesson.reach, np.float32)
-        self.held_weights = held_weights(lesson, members)
-        rows = 4 + lesson.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
+        self.reach = np.full(problem.targets.shape[2], problem.reach, np.float32)
+        self.held_weights = held_weights(problem, members)
+        rows = 4 + problem.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
         self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
 
-    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
         # Ctrl-C is heard only between launches, so a large network's round takes several.
-        length = max(1, _LAUNCH_WORK // (self.layout.size * self.lesson.batch))
+        length = max(1, _LAUNCH_WORK // (self.layout.size * self.problem.batch))
         for start in range(0, max(len(steps), 1), length):
-            losses = self._launch(active, steps[start : start + length], rates, blend)
+            losses = self._launch(active, steps[start : start + length], rates, ema_rate)
         return losses
 
-    def _launch(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
-        lesson, layout, sums = self.lesson, self.layout, np.empty(len(active))
+    def _launch(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
+        problem, layout, sums = self.problem, self.layout, np.empty(len(active))
 
         def launch(place: int) -> None:
             member = self.members[active[place]]
             KERNEL(
                 self.state[active[place]], layout.size, layout.shape, layout.layers, layout.outputs,
-                layout.spans, layout.ramps, int(lesson.loss), self.law, self.reach,
-                lesson.inputs[member.dataset % len(lesson.inputs)], lesson.inputs.shape[2],
-                lesson.targets[member.dataset], lesson.widths[member.dataset], lesson.targets.shape[2],
-                lesson.weights, member.train_rows, len(member.train_rows),
+                layout.spans, layout.ramps, int(problem.loss), self.law, self.reach,
+                problem.inputs[member.dataset % len(problem.inputs)], problem.inputs.shape[2],
+                problem.targets[member.dataset], problem.widths[member.dataset], problem.targets.shape[2],
+                problem.weights, member.train_rows, len(member.train_rows),
                 member.held_rows, len(member.held_rows),
-                member.key, lesson.batch, steps.start, steps.stop,
-                float(rates[place]), float(lesson.decay), float(lesson.lasso), float(blend),
+                member.key, problem.batch, steps.start, steps.stop,
+                float(rates[place]), float(problem.decay), float(problem.lasso), float(ema_rate),
                 sums[place:], scratch(self.scratch_size),
             )  # fmt: skip
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.kernels.contract import Batch
+from follmer.kernels.sampling_spec import Batch
 
 # Inputs and results move in pieces of about this size, which bounds device and pinned memory.
 PIECE_BYTES = 1 << 26
@@ -18,7 +18,7 @@ LAUNCHING = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     device: torch.device
     shared_limit: int  # bytes of shared memory that one program may have
     processors: int
@@ -42,10 +42,10 @@ class Card:
             yield
 
 
-class Turns:
+class BufferLock:
     """Sole use of some buffers, on the host and in the order of the card's streams."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Device) -> None:
         self.card, self.lock = card, threading.Lock()
         self.released = torch.cuda.Event() if card.cuda else None
 
@@ -106,7 +106,7 @@ class GpuSampler:
     """The contract's `Sampler`. `upload` and `launch` are the same work with the data left on the card."""
 
     path: str
-    card: Card
+    card: Device
     run: Callable[[DeviceBatch, torch.Tensor, bool], None]
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:

@@ -6,12 +6,12 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from follmer.kernels.contract import Flow
-from follmer.kernels.gpu.device import Card, DeviceBatch, Launch
+from follmer.kernels.gpu.device import Device, DeviceBatch, Launch
 from follmer.kernels.gpu.layout import TILE, WARPS, Layout, pack, power_of_two
 from follmer.kernels.gpu.noise import INTERPRETED
 from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.gpu.trajectory import run_trajectories
+from follmer.kernels.sampling_spec import Flow
 
 # Passes that should share one load of the conditions, and at most one load of the weights.
 ITEM_PASSES = 4
@@ -30,7 +30,7 @@ def lane_bits(draws: int) -> int:
 
 
 class FusedFlow:
-    def __init__(self, flow: Flow, layout: Layout, card: Card) -> None:
+    def __init__(self, flow: Flow, layout: Layout, card: Device) -> None:
         self.card, self.stochastic = card, flow.stochastic
         weights = pack(flow.field, layout)
         # A step's slots may begin up to three into a Philox call.

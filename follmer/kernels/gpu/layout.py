@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.kernels.contract import TIME_INPUTS, Network
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 
 TILE = 64  # trajectories in flight in one program: the height of one Hopper tensor-core instruction
 WARPS = 4
@@ -47,7 +47,7 @@ class Layout:
     parts: int  # float16 numbers that stand for one value: 1, or a head and a remainder
 
     @staticmethod
-    def of(field: Network, reduced: bool) -> "Layout":
+    def of(field: Network, half_precision: bool) -> "Layout":
         first = max(DOT_DEPTH, power_of_two(field.outputs + TIME_INPUTS))
         rest = field.inputs + 1 - first
         hoisted = -(-rest // CONDITION_PANEL) if rest > CONDITION_PANEL else 0
@@ -57,7 +57,7 @@ class Layout:
             inputs=(first,) if hoisted else (first, *panels(rest)),
             hoisted=hoisted,
             hidden=tuple(map(panels, field.hidden)),
-            parts=1 if reduced else 2,
+            parts=1 if half_precision else 2,
         )
 
     @property

@@ -8,14 +8,14 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from follmer.kernels import contract
+from follmer.kernels import sampling_spec
 
-ROW_LENGTH = tl.constexpr(len(contract.TABLE_COLUMNS))
-NOISE_COLUMN = tl.constexpr(contract.NOISE_COLUMN)
-TAIL_REACH = tl.constexpr(contract.TAIL_REACH)
+ROW_LENGTH = tl.constexpr(len(sampling_spec.TABLE_COLUMNS))
+NOISE_COLUMN = tl.constexpr(sampling_spec.NOISE_COLUMN)
+TAIL_REACH = tl.constexpr(sampling_spec.TAIL_REACH)
 
 
-def transform_rows(transform: contract.Transform) -> np.ndarray:
+def transform_rows(transform: sampling_spec.Transform) -> np.ndarray:
     """What `respond` reads, (3 + 2·slots, targets): whole, lower, upper, then each slot's atom and gap."""
     masses = (row for pair in zip(transform.atoms.T, transform.gaps.T, strict=True) for row in pair)
     return np.array([transform.whole, transform.lower, transform.upper, *masses], np.float64)

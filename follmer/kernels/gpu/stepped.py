@@ -6,12 +6,12 @@ CUDA graph serve every batch, and gives cuBLAS the same shapes, and so the same 
 
 import torch
 
-from follmer.kernels.contract import NOISE_COLUMN, TIME_INPUTS, Flow
 from follmer.kernels.gpu import update
-from follmer.kernels.gpu.device import LAUNCHING, Card, DeviceBatch, Turns
+from follmer.kernels.gpu.device import LAUNCHING, BufferLock, Device, DeviceBatch
 from follmer.kernels.gpu.layout import balance
 from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.reference import forward
+from follmer.kernels.sampling_spec import NOISE_COLUMN, TIME_INPUTS, Flow
 from follmer.kernels.torch_parts import captured
 
 # Trajectories in the buffers, by the kind of device. The interpreter pays for each one, used or not.
@@ -20,11 +20,11 @@ CAPACITY = {"cuda": 1 << 14, "cpu": 1 << 7}
 
 class SteppedFlow:
     @torch.inference_mode(False)  # buffers made in that mode could not be written outside it
-    def __init__(self, flow: Flow, reduced: bool, card: Card) -> None:
+    def __init__(self, flow: Flow, half_precision: bool, card: Device) -> None:
         self.flow, self.card, self.capacity = flow, card, CAPACITY[card.device.type]
         # The process may have allowed TF32 for float32 products. That setting is not ours to change.
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        dtype = torch.float16 if reduced else torch.float64 if tf32 else torch.float32
+        dtype = torch.float16 if half_precision else torch.float64 if tf32 else torch.float32
         field = balance(flow.field)
         self.stack = [card.tensor(part, dtype) for part in (*field.weights, *field.biases)]
         self.table = card.tensor(flow.table, torch.float32)
@@ -32,7 +32,7 @@ class SteppedFlow:
         self.member = [part[:1].clone() for part in self.stack]
         self.state = update.Trajectories.zeros(self.capacity, flow.targets, card.device)
         self.inputs = torch.zeros(self.capacity, field.inputs, dtype=dtype, device=card.device)
-        self.turns = Turns(card)
+        self.turns = BufferLock(card)
         self.graph = self._capture() if card.cuda else None
 
     def __call__(self, batch: DeviceBatch, out: torch.Tensor, moments: bool) -> None:

@@ -18,7 +18,7 @@ SCRIPT = """
 import sys
 import numpy as np
 from follmer.kernels.cpu import sampler, trainer
-from follmer.kernels.lesson import Loss
+from follmer.kernels.training_spec import Loss
 from tests.kernels.cases import *
 
 flow = random_flow(2, (40, 24, 9), 3, stochastic=True)

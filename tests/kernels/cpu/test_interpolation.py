@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from follmer import FollmerRegressor
-from follmer.engine.backends import prepared
+from follmer.engine.backends import get_sampler
 from follmer.engine.options import Options
 from follmer.engine.solvers import generator_table, solver_table
-from follmer.kernels.contract import Batch, Flow, Network, Transform
 from follmer.kernels.cpu import interpolation
 from follmer.kernels.cpu.interpolation import InterpolatingSampler, nodes_for
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.reference import ReferenceSampler
+from follmer.kernels.sampling_spec import Batch, Flow, Network, Transform
 from tests.kernels.cases import random_batch, random_flow
 
 
@@ -73,7 +73,7 @@ def test_a_fitted_model_stays_within_one_percent(law):
     X = rng.random((2000, 1))
     model = FollmerRegressor(max_steps=600, random_state=0).fit(X, LAWS[law](X[:, 0], rng))
     model.model_ = replace(model.model_, solver=replace(model.model_.solver, reduced_precision=False))
-    assert prepared(model.model_, Options(backend="cpu"), draws=2000)[1].path.endswith("interpolated")
+    assert get_sampler(model.model_, Options(backend="cpu"), draws=2000)[1].path.endswith("interpolated")
     drawn, exact = (
         model.sample(X[:50], 2000, 0, backend="cpu", precision=name) for name in ("auto", "float32")
     )

@@ -4,9 +4,9 @@ import torch
 
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.cpu.trainer import CpuTrainer
-from follmer.kernels.lesson import BETA_1, Loss, TimeLaw
 from follmer.kernels.reference_trainer import ReferenceTrainer
-from tests.kernels.cases import random_lesson
+from follmer.kernels.training_spec import BETA_1, Loss, TimeLaw
+from tests.kernels.cases import random_problem
 
 LESSONS = [
     (Loss.CRPS, {"ramps": True, "hidden": (70, 9, 33), "targets": 3}),
@@ -25,7 +25,7 @@ def trained(trainer, active, steps=12):
 
 @pytest.mark.parametrize("loss, shape", LESSONS)
 def test_steps_match_autograd(loss, shape):
-    case, both = random_lesson(loss, **shape), np.arange(2)
+    case, both = random_problem(loss, **shape), np.arange(2)
     for fused, plain in zip(
         trained(CpuTrainer(*case), both), trained(ReferenceTrainer(*case), both), strict=True
     ):
@@ -35,7 +35,7 @@ def test_steps_match_autograd(loss, shape):
 @pytest.mark.parametrize("loss, shape", LESSONS)
 def test_gradients_match_autograd(loss, shape):
     """Adam hides a gradient's scale from the weights, but its first moment holds it."""
-    case = random_lesson(loss, **shape)
+    case = random_problem(loss, **shape)
     fused, plain = CpuTrainer(*case), ReferenceTrainer(*case)
     for trainer in (fused, plain):
         trainer.advance(np.arange(2), range(1), np.zeros(2), 0.0)
@@ -46,9 +46,9 @@ def test_gradients_match_autograd(loss, shape):
 
 
 def test_a_member_of_a_stack_equals_itself_alone_and_in_two_launches():
-    lesson, members, start = random_lesson(Loss.CRPS, members=3, ramps=True)
-    stacked = trained(CpuTrainer(lesson, members, start, threads=2), np.arange(3))
-    alone = CpuTrainer(lesson, members[2:], start.select(slice(2, 3)))
+    problem, members, start = random_problem(Loss.CRPS, members=3, ramps=True)
+    stacked = trained(CpuTrainer(problem, members, start, threads=2), np.arange(3))
+    alone = CpuTrainer(problem, members[2:], start.select(slice(2, 3)))
     for steps in (range(5), range(5, 12)):
         loss = alone.advance(np.arange(1), steps, np.array([3e-3]), 0.3)
     alone.keep(np.arange(1))
@@ -57,8 +57,8 @@ def test_a_member_of_a_stack_equals_itself_alone_and_in_two_launches():
 
 
 def test_a_stack_averages_silu_networks_with_ramps_whatever_the_chunk():
-    lesson, _, network = random_lesson(Loss.CRPS, members=3, ramps=True, hidden=(70, 20))
-    ramps, x = lesson.ramps, lesson.inputs[0]
+    problem, _, network = random_problem(Loss.CRPS, members=3, ramps=True, hidden=(70, 20))
+    ramps, x = problem.ramps, problem.inputs[0]
     h = np.hstack(
         [x, ((x[:, ramps.columns] - ramps.low) / (ramps.high - ramps.low)).clip(0, 1) - ramps.centre]
     )
@@ -73,7 +73,7 @@ def test_a_stack_averages_silu_networks_with_ramps_whatever_the_chunk():
 
 
 def test_steps_far_into_a_long_run_match_autograd():
-    case, both = random_lesson(Loss.FIELD), np.arange(2)
+    case, both = random_problem(Loss.FIELD), np.arange(2)
     fused, plain = (
         trainer(*case).advance(both, range(3_000_000, 3_000_003), np.full(2, 1e-4), 0.5)
         for trainer in (CpuTrainer, ReferenceTrainer)

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from follmer.kernels.lesson import Loss
-from tests.kernels.cases import random_batch, random_flow, random_lesson
+from follmer.kernels.training_spec import Loss
+from tests.kernels.cases import random_batch, random_flow, random_problem
 
 
 def leave_the_interpreter():
     os.environ["TRITON_INTERPRET"] = "0"
 
 
-def fused_resources(capability, reduced=True, moments=False, given_noise=False, **shape):
+def fused_resources(capability, half_precision=True, moments=False, given_noise=False, **shape):
     from bench.gpu_resources import compile_launch, fused_launch, measure
 
     flow = random_flow(**shape)
@@ -24,7 +24,7 @@ def fused_resources(capability, reduced=True, moments=False, given_noise=False, 
     if given_noise:
         noise = np.zeros((len(flow.table), 1, 2, 3, flow.targets), np.float32)
         batch = replace(batch, noise=noise[0], step_noise=noise)
-    return measure(compile_launch(fused_launch(flow, batch, reduced, moments, capability), capability))
+    return measure(compile_launch(fused_launch(flow, batch, half_precision, moments, capability), capability))
 
 
 def kernels_for_many_sizes():
@@ -71,7 +71,7 @@ def trainer_kernels_for_many_sizes():
 
     kernels = set()
     for members, features, batch, rows, steps in [(1, 1, 64, 160, range(1)), (3, 0, 512, 301, range(1, 17))]:
-        case = random_lesson(Loss.FIELD, members, (48, 56), 1, features, rows=rows, batch=batch)
+        case = random_problem(Loss.FIELD, members, (48, 56), 1, features, rows=rows, batch=batch)
         launches = FusedTrainer(*case, INTERPRETER).plan(np.arange(members), steps, np.ones(members), 1)
         kernels.add(compile_launch(launches[0], 90).hash)
     return kernels

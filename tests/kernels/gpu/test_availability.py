@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-from follmer.kernels.contract import BackendUnavailable
 from follmer.kernels.gpu.sampler import gpu_sampler
+from follmer.kernels.sampling_spec import BackendUnavailable
 from tests.kernels.cases import random_flow
 
 triton = pytest.importorskip("triton")
@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 def test_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(BackendUnavailable, match="pip install triton"):
-        gpu_sampler(random_flow(), reduced=True)
+        gpu_sampler(random_flow(), half_precision=True)
 
 
 @pytest.mark.parametrize(
@@ -37,4 +37,4 @@ def test_each_missing_part_is_named(build, present, capability, advice, monkeypa
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(type(triton.runtime.driver), "active", property(no_compiler))
     with pytest.raises(BackendUnavailable, match=advice):
-        gpu_sampler(random_flow(), reduced=True)
+        gpu_sampler(random_flow(), half_precision=True)

@@ -9,7 +9,7 @@ import pytest
 
 from follmer.kernels.gpu.layout import Layout
 from follmer.kernels.gpu.sampler import SHARED_LIMITS
-from follmer.kernels.lesson import Loss
+from follmer.kernels.training_spec import Loss
 from tests.kernels.cases import random_flow
 from tests.kernels.gpu import compiling
 
@@ -28,8 +28,8 @@ def count(resources, opcodes):
     return sum(bool(re.search(rf"\b({opcodes})\b", instruction)) for instruction in resources.step_loop)
 
 
-def layout_of(reduced, **shape):
-    return Layout.of(random_flow(**shape).field, reduced)
+def layout_of(half_precision, **shape):
+    return Layout.of(random_flow(**shape).field, half_precision)
 
 
 @every_chip
@@ -50,7 +50,7 @@ def test_a_step_on_hopper_keeps_its_activations_in_registers(offline):
 
 
 @pytest.mark.parametrize(
-    ("capability", "reduced", "shape"),
+    ("capability", "half_precision", "shape"),
     [
         (90, True, {"hidden": (256, 256, 80), "features": 44}),
         (90, False, {"hidden": (128, 128, 128, 96), "features": 3, "stochastic": True}),
@@ -62,10 +62,10 @@ def test_a_step_on_hopper_keeps_its_activations_in_registers(offline):
     ],
     ids=str,
 )
-def test_a_field_that_the_rule_admits_fits_the_chip(offline, capability, reduced, shape):
-    layout = layout_of(reduced, **shape)
+def test_a_field_that_the_rule_admits_fits_the_chip(offline, capability, half_precision, shape):
+    layout = layout_of(half_precision, **shape)
     assert layout.fits(SHARED_LIMITS[capability])
-    used = offline(compiling.fused_resources, capability, reduced, moments=True, **shape)
+    used = offline(compiling.fused_resources, capability, half_precision, moments=True, **shape)
     assert used.shared_bytes <= layout.shared_bytes
 
 
@@ -75,7 +75,7 @@ def test_a_field_that_the_rule_refuses_would_not_fit(offline):
 
 
 def test_float32_with_given_noise_takes_three_products_for_one(offline):
-    used = offline(compiling.fused_resources, 90, reduced=False, given_noise=True, stochastic=True)
+    used = offline(compiling.fused_resources, 90, half_precision=False, given_noise=True, stochastic=True)
     assert count(used, "HGMMA") == 3 * (1 + 4 + 4) + 1
 
 

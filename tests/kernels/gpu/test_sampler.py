@@ -9,29 +9,31 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from follmer.kernels.contract import Flow, Network, Transform
 from follmer.kernels.gpu import device, fused, stepped
 from follmer.kernels.gpu.sampler import gpu_sampler
 from follmer.kernels.noise import normals
 from follmer.kernels.reference import ReferenceSampler
+from follmer.kernels.sampling_spec import Flow, Network, Transform
 from tests.kernels.cases import draws_of, moments_of, random_batch, random_flow
 
 pytest.importorskip("triton")
 
-TOLERANCE = {False: 1e-5, True: 5e-3}  # by `reduced`, on responses of about unit size
+TOLERANCE = {False: 1e-5, True: 5e-3}  # by `half_precision`, on responses of about unit size
 HIDDEN = {"fused": (24,), "stepped": (260,)}
 both_paths = pytest.mark.parametrize("path", HIDDEN)
 
 
-def sampler_on(path, flow, reduced=False):
-    sampler = gpu_sampler(flow, reduced)
-    assert sampler.path.endswith(f"{path} {'float16' if reduced else 'float32'}")
+def sampler_on(path, flow, half_precision=False):
+    sampler = gpu_sampler(flow, half_precision)
+    assert sampler.path.endswith(f"{path} {'float16' if half_precision else 'float32'}")
     return sampler
 
 
-def assert_matches_reference(path, flow, batch, reduced=False):
+def assert_matches_reference(path, flow, batch, half_precision=False):
     expected = draws_of(ReferenceSampler(flow), flow, batch)
-    assert_allclose(draws_of(sampler_on(path, flow, reduced), flow, batch), expected, 0, TOLERANCE[reduced])
+    assert_allclose(
+        draws_of(sampler_on(path, flow, half_precision), flow, batch), expected, 0, TOLERANCE[half_precision]
+    )
 
 
 def assert_moments_describe_draws(sampler, flow, batch, variance_tolerance=1e-12):
@@ -45,7 +47,7 @@ def rows_of(batch, start, stop):
     return replace(batch, first_row=batch.first_row + start, **parts)
 
 
-@pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.parametrize("half_precision", [False, True])
 @pytest.mark.parametrize(
     ("path", "hidden", "targets", "features", "rows", "draws"),
     [
@@ -62,9 +64,9 @@ def rows_of(batch, start, stop):
         ("stepped", (), 2, 3, 3, 2),
     ],
 )
-def test_draws_match_the_reference(path, hidden, targets, features, rows, draws, reduced):
+def test_draws_match_the_reference(path, hidden, targets, features, rows, draws, half_precision):
     flow = random_flow(2, hidden, targets, features, steps=3)
-    assert_matches_reference(path, flow, random_batch(flow, rows, draws), reduced)
+    assert_matches_reference(path, flow, random_batch(flow, rows, draws), half_precision)
 
 
 @both_paths
@@ -141,7 +143,10 @@ def test_moments_survive_an_offset_and_keep_a_constant_exact(path):
 @pytest.mark.parametrize("result_of", [draws_of, moments_of])
 def test_chunks_and_threads_change_no_bit(path, result_of):
     flow = random_flow(1, HIDDEN[path], steps=2, stochastic=True)
-    batch, sampler = random_batch(flow, 35, 9, first_row=2**32 - 9), sampler_on(path, flow, reduced=True)
+    batch, sampler = (
+        random_batch(flow, 35, 9, first_row=2**32 - 9),
+        sampler_on(path, flow, half_precision=True),
+    )
     chunks = [rows_of(batch, *ends) for ends in ((0, 1), (1, 1), (1, 18), (18, 35))]
     with ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(lambda chunk: result_of(sampler, flow, chunk), chunks))
@@ -171,14 +176,16 @@ def test_a_row_may_have_more_draws_than_the_stepped_buffers(monkeypatch):
 
 
 @both_paths
-@pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.parametrize("half_precision", [False, True])
 @pytest.mark.parametrize("gain", [1e-7, 1e7])
-def test_activations_beyond_float16_do_no_harm(path, reduced, gain):
+def test_activations_beyond_float16_do_no_harm(path, half_precision, gain):
     flow = random_flow(1, (*HIDDEN[path], 24), steps=2)
     (w0, w1, w2), (b0, b1, b2), gain = flow.field.weights, flow.field.biases, np.float32(gain)
     w0[:, :, 0] = b0[:, 0] = 0  # a dead unit, whose outgoing weights become the largest by far
     field = Network((w0 * gain, w1 / gain**2, w2 * gain), (b0 * gain, b1 / gain, b2))
-    assert_matches_reference(path, Flow(field, flow.table, flow.transform), random_batch(flow, 9, 2), reduced)
+    assert_matches_reference(
+        path, Flow(field, flow.table, flow.transform), random_batch(flow, 9, 2), half_precision
+    )
 
 
 @both_paths
@@ -186,7 +193,7 @@ def test_activations_beyond_float16_do_no_harm(path, reduced, gain):
 def test_a_nan_stays_in_its_row_and_is_not_clipped_to_a_bound(path):
     bounded = Transform(2, np.zeros((1, 1)), np.ones((1, 1)), np.ones(1), np.full(1, -9.0), np.full(1, 9.0))
     flow = random_flow(1, HIDDEN[path], steps=2, transform=bounded)
-    batch, sampler = random_batch(flow, 5, 8), sampler_on(path, flow, reduced=True)
+    batch, sampler = random_batch(flow, 5, 8), sampler_on(path, flow, half_precision=True)
     batch.conditions[0, 4, 1] = np.nan
     for result in (draws_of(sampler, flow, batch), moments_of(sampler, flow, batch)):
         assert np.isnan(result[:, 4]).all() and np.isfinite(result[:, :4]).all()
@@ -238,7 +245,7 @@ def test_more_than_two_billion_draws(rows, draws):
 @both_paths
 def test_a_bootstrap_sized_batch_on_many_streams(path):
     flow = random_flow(200, {"fused": (64, 64), "stepped": (300, 300)}[path], stochastic=True)
-    batch, sampler = random_batch(flow, 2500, 16), sampler_on(path, flow, reduced=True)
+    batch, sampler = random_batch(flow, 2500, 16), sampler_on(path, flow, half_precision=True)
 
     def on_its_own_stream(_):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from follmer.kernels.contract import Network
 from follmer.kernels.gpu.trainer import gpu_trainer
 from follmer.kernels.gpu.training.layout import FIRST_MOMENT, MAX_TARGETS
-from follmer.kernels.lesson import BETA_1, Loss, Ramps, TimeLaw
 from follmer.kernels.reference_trainer import ReferenceTrainer
-from tests.kernels.cases import random_lesson
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import BETA_1, Loss, PiecewiseLinearEncoding, TimeLaw
+from tests.kernels.cases import random_problem
 
 pytest.importorskip("triton")
 
@@ -63,7 +63,9 @@ def assert_same_training(trainer, reference, *arguments):
 def many_ramps(count):
     knots = np.linspace(-2, 2, count // 2 + 1, dtype=np.float32)
     centre = np.linspace(0, 1, count, dtype=np.float32)
-    return Ramps(np.repeat([1, 4], count // 2), np.tile(knots[:-1], 2), np.tile(knots[1:], 2), centre)
+    return PiecewiseLinearEncoding(
+        np.repeat([1, 4], count // 2), np.tile(knots[:-1], 2), np.tile(knots[1:], 2), centre
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,10 +83,10 @@ def many_ramps(count):
     ids=str,
 )
 def test_gradients_and_steps_match_autograd(loss, shape):
-    lesson, members, start = random_lesson(loss, **shape)
+    problem, members, start = random_problem(loss, **shape)
     # Large outputs reach every part of the bend.
     start = replace(start, weights=(*start.weights[:-1], 4 * start.weights[-1]))
-    trainer, reference = fused_trainer(lesson, members, start), ReferenceTrainer(lesson, members, start)
+    trainer, reference = fused_trainer(problem, members, start), ReferenceTrainer(problem, members, start)
     expected = reference.gradient(reference.parameters, reference.roster, torch.tensor([0]))[1].numpy()
     assert_same_training(trainer, reference, ONE, range(1), RATE)
     # Adam would hide a gradient of the wrong size, but its first moment shows it.
@@ -94,26 +96,26 @@ def test_gradients_and_steps_match_autograd(loss, shape):
 
 
 def test_ramps_over_several_panels_with_shared_inputs():
-    lesson, members, _ = random_lesson(Loss.CRPS, targets=1)
-    lesson = replace(lesson, ramps=many_ramps(150), inputs=lesson.inputs[:1])
-    start = random_lesson(Loss.CRPS, targets=1, features=155)[2]
-    case = (lesson, members, start)
+    problem, members, _ = random_problem(Loss.CRPS, targets=1)
+    problem = replace(problem, ramps=many_ramps(150), inputs=problem.inputs[:1])
+    start = random_problem(Loss.CRPS, targets=1, features=155)[2]
+    case = (problem, members, start)
     assert_same_training(fused_trainer(*case), ReferenceTrainer(*case), ONE, range(2), RATE)
 
 
 def test_late_steps_and_clamped_scales():
-    lesson, members, start = random_lesson(Loss.CRPS, batch=64)
+    problem, members, start = random_problem(Loss.CRPS, batch=64)
     start.biases[-1][:, 2:] = [-30, 0]
-    case, steps = (lesson, members, start), range(2**31 - 3, 2**31 - 1)
+    case, steps = (problem, members, start), range(2**31 - 3, 2**31 - 1)
     assert_same_training(fused_trainer(*case), ReferenceTrainer(*case), ONE, steps, RATE)
 
 
 @pytest.mark.parametrize("loss", [Loss.CRPS, Loss.FIELD])
 def test_a_member_of_a_stack_equals_itself_alone_however_its_steps_are_cut(loss):
-    lesson, members, start = random_lesson(loss, members=3, batch=64)
+    problem, members, start = random_problem(loss, members=3, batch=64)
     stack, alone = (
-        fused_trainer(lesson, members, start),
-        fused_trainer(lesson, members[2:], start.select([2])),
+        fused_trainer(problem, members, start),
+        fused_trainer(problem, members[2:], start.select([2])),
     )
     losses, weights = trained(stack, np.array([2, 0]), range(2), np.array([0.01, 0.03]))
     alone.advance(ONE - 1, range(1), RATE, 0.5)
@@ -124,7 +126,7 @@ def test_a_member_of_a_stack_equals_itself_alone_however_its_steps_are_cut(loss)
 
 
 def test_no_steps_give_the_starting_loss_and_only_keep_remembers():
-    case, both = random_lesson(Loss.SQUARED, batch=64), np.arange(2)
+    case, both = random_problem(Loss.SQUARED, batch=64), np.arange(2)
     trainer = fused_trainer(*case)
     assert_same_training(trainer, ReferenceTrainer(*case), both, range(0), np.zeros(2))
     trainer.advance(ONE, range(1), RATE, 0.5)
@@ -135,9 +137,9 @@ def test_no_steps_give_the_starting_loss_and_only_keep_remembers():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("loss", [Loss.CRPS, Loss.FIELD])
 def test_a_diverged_member_shows_and_spares_the_others(loss):
-    lesson, members, start = random_lesson(loss, batch=64)
+    problem, members, start = random_problem(loss, batch=64)
     start.weights[0][0, 0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)  # a card's own NaN
-    losses = fused_trainer(lesson, members, start).advance(np.arange(2), range(1), RATE.repeat(2), 0.5)
+    losses = fused_trainer(problem, members, start).advance(np.arange(2), range(1), RATE.repeat(2), 0.5)
     assert np.isfinite(losses).tolist() == [False, True]
 
 
@@ -146,7 +148,7 @@ def test_a_diverged_member_shows_and_spares_the_others(loss):
 )
 @pytest.mark.parametrize("loss", Loss)
 def test_other_shapes_go_to_stacked_torch(loss, shape):
-    case = random_lesson(loss, ramps=True, **shape)
+    case = random_problem(loss, ramps=True, **shape)
     trainer, reference = gpu_trainer(*case), ReferenceTrainer(*case)
     assert trainer.path == ("torch cuda graph" if torch.cuda.is_available() else "torch cpu")
     assert_same_training(trainer, reference, np.arange(2), range(4), RATE.repeat(2))
@@ -157,11 +159,11 @@ def test_other_shapes_go_to_stacked_torch(loss, shape):
 @pytest.mark.parametrize(("loss", "hidden"), [(Loss.FIELD, (64, 64)), (Loss.CRPS, (64,) * 4)])
 def test_a_crowded_card_trains_copies_alike(loss, hidden):
     """A race between threads would show as a difference."""
-    lesson, members, start = random_lesson(loss, 1, hidden, targets=1, ramps=True, batch=256)
-    trainer, everyone = fused_trainer(lesson, members * 1600, Network.join([start] * 1600)), np.arange(1600)
+    problem, members, start = random_problem(loss, 1, hidden, targets=1, ramps=True, batch=256)
+    trainer, everyone = fused_trainer(problem, members * 1600, Network.join([start] * 1600)), np.arange(1600)
     losses, weights = trained(trainer, everyone, range(100), np.full(1600, 1e-3))
     assert (weights == weights[0]).all()
-    expected, _ = trained(ReferenceTrainer(lesson, members, start), ONE - 1, range(100), np.full(1, 1e-3))
+    expected, _ = trained(ReferenceTrainer(problem, members, start), ONE - 1, range(100), np.full(1, 1e-3))
     assert_allclose(losses, expected[0], 0.01)
 
 
@@ -171,7 +173,7 @@ def test_memory_is_used_in_bounds_and_with_barriers_between(loss, monkeypatch):
     """The interpreter runs a program's threads as one, so a missing barrier changes none of its results."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    trainer = fused_trainer(*random_lesson(loss, hidden=(8, 8, 8), ramps=True, batch=192))
+    trainer = fused_trainer(*random_problem(loss, hidden=(8, 8, 8), ramps=True, batch=192))
     launches = trainer.plan(ONE, range(2), RATE, 0.5)
     tensors = [value for value in launches[0].arguments.values() if isinstance(value, torch.Tensor)]
     edges = np.sort([edge for t in tensors for edge in (t.data_ptr(), t.data_ptr() + t.nbytes)])

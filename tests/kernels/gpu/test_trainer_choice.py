@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.kernels.contract import BackendUnavailable
 from follmer.kernels.gpu import sampler, trainer
-from follmer.kernels.lesson import Loss
+from follmer.kernels.sampling_spec import BackendUnavailable
+from follmer.kernels.training_spec import Loss
 from follmer.train import loop
 from follmer.train.settings import Settings
-from tests.kernels.cases import random_lesson
+from tests.kernels.cases import random_problem
 
 
 def chosen(backend, members=2, threads=2):
-    case = random_lesson(Loss.SQUARED, members, hidden=(4, 4))
+    case = random_problem(Loss.SQUARED, members, hidden=(4, 4))
     return loop.make_trainer(*case, Settings(backend=backend, threads=threads))
 
 
@@ -33,7 +33,7 @@ def chosen(backend, members=2, threads=2):
 def test_where_training_runs(backend, members, threads, driver, device, on_card, monkeypatch):
     monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: driver)
     monkeypatch.setattr(
-        sampler, "find_card", lambda: replace(sampler.INTERPRETER, device=torch.device(device))
+        sampler, "find_device", lambda: replace(sampler.INTERPRETER, device=torch.device(device))
     )
     monkeypatch.setattr(trainer, "gpu_trainer", lambda *case: "the card's")
     found = chosen(backend, members, threads)
@@ -48,7 +48,7 @@ def test_without_triton_only_auto_goes_on(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: True)
     with pytest.raises(BackendUnavailable, match="pip install triton"):
-        trainer.gpu_trainer(*random_lesson(Loss.SQUARED))
+        trainer.gpu_trainer(*random_problem(Loss.SQUARED))
     with pytest.raises(FollmerError, match="triton back end cannot run"):
         chosen("triton")
     with pytest.warns(FollmerWarning, match="using the CPU"):

@@ -19,7 +19,7 @@ from follmer.kernels.cpu.source.lanes import (
     where,
 )
 from follmer.kernels.cpu.source.tiles import accumulate, load_tile
-from follmer.kernels.lesson import BETA_1, BETA_2, EPSILON
+from follmer.kernels.training_spec import BETA_1, BETA_2, EPSILON
 
 # A dead unit's values decay towards the subnormal range, where arithmetic is many times slower.
 _NEGLIGIBLE = 1e-25
@@ -129,7 +129,7 @@ def settle_ramps(gradient: Floats, landed: Floats, shape: Longs, spans: Longs, r
 @routine
 def adam(
     parameters: Floats, first: Floats, second: Floats, averaged: Floats, gradient: Floats,
-    start: int, stop: int, step: int, rate: float, decay: float, lasso: float, blend: float,
+    start: int, stop: int, step: int, rate: float, decay: float, lasso: float, ema_rate: float,
 ) -> None:  # fmt: skip
     """Update entries `start` to `stop`, and clear their gradient."""
     stride, unbias = rate / (1 - BETA_1 ** (step + 1)), 1 / (1 - BETA_2 ** (step + 1))
@@ -142,7 +142,7 @@ def adam(
         value = fma(move, -stride, load(parameters, cell) * (1 - rate * decay))
         value = value - clip(value, -pull, pull)
         average = load(averaged, cell)
-        average = fma(value - average, blend, average)
+        average = fma(value - average, ema_rate, average)
         store(first, cell, where(splat(_NEGLIGIBLE) > absolute(mean), 0.0, mean))
         store(second, cell, square)
         store(parameters, cell, value)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from follmer.kernels.contract import TAIL_REACH
 from follmer.kernels.cpu.source.functions import clip, exp
 from follmer.kernels.cpu.source.lanes import Block, Doubles, Floats, absolute, copysign, inlined
+from follmer.kernels.sampling_spec import TAIL_REACH
 
 
 @inlined

@@ -3,7 +3,7 @@
 import math
 
 from follmer.kernels.cpu.source.lanes import Doubles, Floats, at
-from follmer.kernels.lesson import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
+from follmer.kernels.training_spec import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
 
 
 def finish_rows(

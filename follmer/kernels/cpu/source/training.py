@@ -1,11 +1,10 @@
 """The fused trainer: gather, noise, forward, loss, backward and AdamW for many steps of one member.
 
-`lesson.py` defines the arithmetic.
+`training_spec.py` defines the arithmetic.
 """
 
 import math
 
-from follmer.kernels.contract import TIME_INPUTS
 from follmer.kernels.cpu.chip import CHUNK, LANES, TILE
 from follmer.kernels.cpu.layout import ACTIVATIONS, BIAS, ENTRY, TERMS, UNITS
 from follmer.kernels.cpu.source.backward import adam, backward, settle_ramps, transpose_layers
@@ -31,7 +30,8 @@ from follmer.kernels.cpu.source.lanes import (
     total,
     where,
 )
-from follmer.kernels.lesson import BEND, LOG_SCALE_LIMIT, Loss
+from follmer.kernels.sampling_spec import TIME_INPUTS
+from follmer.kernels.training_spec import BEND, LOG_SCALE_LIMIT, Loss
 
 _CRPS, _FIELD = int(Loss.CRPS), int(Loss.FIELD)
 
@@ -122,7 +122,7 @@ def train_member(
     loss: int, law: Doubles, reach: Floats,
     inputs: Floats, features: int, responses: Floats, widths: Floats, targets: int,
     row_weights: Floats, train_rows: Longs, train_count: int, held_rows: Longs, held_count: int, key: int,
-    batch: int, first_step: int, last_step: int, rate: float, decay: float, lasso: float, blend: float,
+    batch: int, first_step: int, last_step: int, rate: float, decay: float, lasso: float, ema_rate: float,
     held_loss: Doubles, scratch: Floats,
 ) -> None:  # fmt: skip
     """Take steps `first_step` to `last_step`, then sum the held-out loss. `scratch` starts as zeros.
@@ -171,4 +171,4 @@ def train_member(
         else:
             settle_ramps(gradient, landed, shape, spans, ramps)
             for start, stop, pull in ((0, sparse, 0.0), (sparse, dense, lasso), (dense, size, 0.0)):
-                adam(state, first, second, averaged, gradient, start, stop, step, rate, decay, pull, blend)
+                adam(state, first, second, averaged, gradient, start, stop, step, rate, decay, pull, ema_rate)

@@ -6,7 +6,6 @@ fills the vectors. Buffers hold one block for each unit. `cpu/sampler.py` lays o
 
 import numpy as np
 
-from follmer.kernels.contract import TABLE_COLUMNS
 from follmer.kernels.cpu.chip import LANES, TILE
 from follmer.kernels.cpu.source.functions import box_muller, philox
 from follmer.kernels.cpu.source.lanes import (
@@ -35,16 +34,17 @@ from follmer.kernels.cpu.source.tiles import (
     relu_pair,
     splat_tile,
 )
+from follmer.kernels.sampling_spec import TABLE_COLUMNS
 
 _ROW = len(TABLE_COLUMNS)
 _A, _B, _C, _S, _P, _Q = (TABLE_COLUMNS.index(name) for name in "abcspq")
 
 
 @inlined
-def _activate(tile: Tile, unit: int, out: Floats, reduced: int, head: Floats, targets: int) -> None:
+def _activate(tile: Tile, unit: int, out: Floats, half_precision: int, head: Floats, targets: int) -> None:
     """Store a tile's ReLU. For the last hidden layer, where `targets` > 0, add it into `out` = u instead."""
     s0, s1, s2, s3 = tile
-    if reduced and not targets:
+    if half_precision and not targets:
         store(out, unit // 2 * LANES, relu_pair(s0, s1))
         store(out, (unit // 2 + 1) * LANES, relu_pair(s2, s3))
         return
@@ -63,27 +63,27 @@ def _activate(tile: Tile, unit: int, out: Floats, reduced: int, head: Floats, ta
 @routine
 def _first_layer(
     weights: Floats, bias: Floats, units: int, z: Floats, inputs: int, conditioned: Floats,
-    out: Floats, reduced: int, head: Floats, targets: int,
+    out: Floats, half_precision: int, head: Floats, targets: int,
 ) -> None:  # fmt: skip
     for unit in range(0, units, TILE):
         c0, c1, c2, c3 = load_tile(conditioned, unit * LANES, LANES)
         tile = (c0 + bias[unit], c1 + bias[unit + 1], c2 + bias[unit + 2], c3 + bias[unit + 3])
         tile = accumulate(tile, at(weights, unit * inputs), TILE, 1, z, LANES, inputs)
-        _activate(tile, unit, out, reduced, head, targets)
+        _activate(tile, unit, out, half_precision, head, targets)
 
 
 @routine
 def _hidden_layer(
     weights: Floats, bias: Floats, units: int, source: Floats, terms: int,
-    out: Floats, reduced: int, head: Floats, targets: int,
+    out: Floats, half_precision: int, head: Floats, targets: int,
 ) -> None:  # fmt: skip
     for unit in range(0, units, TILE):
         tile, scalars = splat_tile(bias, unit), at(weights, unit * terms)
-        if reduced:
+        if half_precision:
             tile = accumulate_pairs(tile, scalars, TILE, 1, source, LANES, terms)
         else:
             tile = accumulate(tile, scalars, TILE, 1, source, LANES, terms)
-        _activate(tile, unit, out, reduced, head, targets)
+        _activate(tile, unit, out, half_precision, head, targets)
 
 
 @routine
@@ -113,7 +113,7 @@ def _make_normals(key: int, counters: Floats, group: int, normals: Floats) -> No
 
 
 def run_trajectories(
-    weights: Floats, widths: Longs, layers: int, targets: int, features: int, reduced: int,
+    weights: Floats, widths: Longs, layers: int, targets: int, features: int, half_precision: int,
     table: Floats, step_bias: Floats, steps: int, tail: float, rules: Doubles, slots: int,
     conditions: Floats, location: Doubles, scale: Doubles, draws: int,
     key: int, first_row: int, first_draw: int,
@@ -176,14 +176,14 @@ def run_trajectories(
                 last = layers == 1
                 _first_layer(
                     state_weights, at(step_bias, (stage - 1) * units), units, z, targets, conditioned,
-                    u if last else ping, reduced, head, targets if last else 0,
+                    u if last else ping, half_precision, head, targets if last else 0,
                 )  # fmt: skip
                 bias, source, result = at(state_weights, units * targets), ping, pong
                 for layer in range(1, layers):
-                    terms, last = widths[layer - 1] >> reduced, layer == layers - 1
+                    terms, last = widths[layer - 1] >> half_precision, layer == layers - 1
                     _hidden_layer(
                         at(bias, widths[layer]), bias, widths[layer], source, terms,
-                        u if last else result, reduced, head, targets if last else 0,
+                        u if last else result, half_precision, head, targets if last else 0,
                     )  # fmt: skip
                     bias, source, result = at(bias, widths[layer] * (terms + 1)), result, source
 

@@ -7,11 +7,11 @@ output should be, and then the network's plain inputs.
 import triton
 import triton.language as tl
 
-from follmer.kernels.contract import TIME_INPUTS
 from follmer.kernels.gpu.noise import box_muller, uniform
 from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
-from follmer.kernels.lesson import Loss
+from follmer.kernels.sampling_spec import TIME_INPUTS
+from follmer.kernels.training_spec import Loss
 
 FIELD = tl.constexpr(Loss.FIELD.value)
 TIMES = tl.constexpr(TIME_INPUTS)

@@ -1,4 +1,4 @@
-"""Launching the fused trainer: a lesson's tensors, and the contract's `Trainer` on top of them."""
+"""Launching the fused trainer: a lesson's tensors, and the contract's `StackTrainer` on top of them."""
 
 from typing import Any
 
@@ -6,49 +6,49 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from follmer.kernels.contract import Network
-from follmer.kernels.gpu.device import Card, Launch
+from follmer.kernels.gpu.device import Device, Launch
 from follmer.kernels.gpu.noise import INTERPRETED
 from follmer.kernels.gpu.training.kernel import run_batches
 from follmer.kernels.gpu.training.layout import AVERAGED, COPIES, PARAMETERS, TILE, WARPS, WIDTH, Layout
-from follmer.kernels.lesson import BETA_1, BETA_2, Lesson, Member, held_weights
+from follmer.kernels.sampling_spec import Network
 from follmer.kernels.torch_parts import roster
+from follmer.kernels.training_spec import BETA_1, BETA_2, Member, TrainingProblem, held_weights
 
 
 class FusedTrainer:
-    def __init__(self, lesson: Lesson, members: list[Member], start: Network, card: Card) -> None:
+    def __init__(self, problem: TrainingProblem, members: list[Member], start: Network, card: Device) -> None:
         self.card, self.path = card, f"{card.name} fused"
         self.layout = layout = Layout.of(start)
-        self.held_weights = held_weights(lesson, members)
+        self.held_weights = held_weights(problem, members)
         self.best = card.tensor(layout.pack(start), torch.float32)
         self.state = self.best.new_zeros(len(members), len(COPIES), layout.rows, WIDTH)
         self.state[:, PARAMETERS] = self.state[:, AVERAGED] = self.best
 
-        (_, rows, targets), features, time = lesson.targets.shape, lesson.inputs.shape[2], lesson.time
+        (_, rows, targets), features, time = problem.targets.shape, problem.inputs.shape[2], problem.time
         table, order = roster(members)
-        offsets, sources = input_sources(lesson, layout)
-        floats = {name: getattr(lesson, name) for name in ("inputs", "targets", "widths", "weights")}
-        floats |= sources | {"reach": np.full(targets, lesson.reach)}
+        offsets, sources = input_sources(problem, layout)
+        floats = {name: getattr(problem, name) for name in ("inputs", "targets", "widths", "weights")}
+        floats |= sources | {"reach": np.full(targets, problem.reach)}
         self.arguments: dict[str, Any] = {
             **{name: card.tensor(array, torch.float32) for name, array in floats.items()},
             "state": self.state,
-            "scratch": self.best.new_empty(len(members), layout.scratch_size(lesson)),
+            "scratch": self.best.new_empty(len(members), layout.scratch_size(problem)),
             "roster": card.tensor(table, torch.int64),
             "order": card.tensor(order, torch.int64),
             "offsets": card.tensor(offsets, torch.int32),
             "size": layout.rows * WIDTH,
-            "scratch_size": int(layout.scratch_size(lesson)),
+            "scratch_size": int(layout.scratch_size(problem)),
             "padded_inputs": _bound(len(offsets)),
-            "batch": _bound(lesson.batch),
+            "batch": _bound(problem.batch),
             "rows": rows,
-            "input_rows": rows * (len(lesson.inputs) > 1),
+            "input_rows": rows * (len(problem.inputs) > 1),
             "features": _bound(features),
-            "first_ramp": layout.inputs - len(lesson.ramps),
-            "decay": float(lesson.decay),
+            "first_ramp": layout.inputs - len(problem.ramps),
+            "decay": float(problem.decay),
             "time_low": float(time.low),
             "time_span": float(time.high - time.low),
             **{name: int(getattr(time, name)) for name in ("times_t", "over_sigma")},
-            "LOSS": int(lesson.loss),
+            "LOSS": int(problem.loss),
             "TARGETS": targets,
             "HEAD_ROWS": layout.head_rows,
             "PANEL": layout.panel,
@@ -57,8 +57,8 @@ class FusedTrainer:
             "enable_fp_fusion": True,
         }
 
-    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
-        learning, judging = self.plan(active, steps, rates, blend)
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
+        learning, judging = self.plan(active, steps, rates, ema_rate)
         with self.card.current():
             if steps:
                 learning.run()
@@ -66,7 +66,7 @@ class FusedTrainer:
             return judging.arguments["totals"].cpu().numpy() / self.held_weights[active]
 
     def plan(
-        self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float
+        self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float
     ) -> tuple[Launch, Launch]:
         """The launch that takes the steps, and the one that sums the held-out losses."""
         taken = np.arange(steps.start, steps.stop)[:, None] + 1
@@ -77,7 +77,7 @@ class FusedTrainer:
             "corrections": self.card.tensor(1 / (1 - np.array([BETA_1, BETA_2]) ** taken), torch.float32),
             "first_step": steps.start,
             "steps": len(steps),
-            "blend": float(blend),
+            "ema_rate": float(ema_rate),
         }
         learning, judging = (Launch(run_batches, len(active), arguments | {"LEARN": on}) for on in (1, 0))
         return learning, judging
@@ -90,19 +90,19 @@ class FusedTrainer:
         return self.layout.unpack(self.best.cpu().numpy())
 
 
-def input_sources(lesson: Lesson, layout: Layout) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def input_sources(problem: TrainingProblem, layout: Layout) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """For each of the first layer's rows: its staged column's offset in tiles, and what is done to it."""
-    ramps, padded = lesson.ramps, layout.panels * layout.panel
+    ramps, padded = problem.ramps, layout.panels * layout.panel
     first_ramp, constant = layout.inputs - len(ramps), layout.inputs
-    first_feature, first_column = first_ramp - lesson.inputs.shape[2], 1 + lesson.targets.shape[2]
+    first_feature, first_column = first_ramp - problem.inputs.shape[2], 1 + problem.targets.shape[2]
     columns = np.zeros(padded, np.int64)
     columns[:constant] = first_column + np.r_[np.arange(first_ramp), first_feature + ramps.columns]
     lows, slopes, centres, lassos = np.zeros((4, padded))
     lows[first_ramp:constant] = ramps.low
     slopes[:constant] = np.r_[np.ones(first_ramp), 1 / (ramps.high - ramps.low)]
     centres[first_ramp : constant + 1] = np.r_[ramps.centre, -1]
-    lassos[first_feature:constant] = lesson.lasso
-    return columns * (lesson.batch // TILE), {
+    lassos[first_feature:constant] = problem.lasso
+    return columns * (problem.batch // TILE), {
         "lows": lows,
         "slopes": slopes,
         "centres": centres,

@@ -5,14 +5,14 @@ import math
 import triton
 import triton.language as tl
 
-from follmer.kernels import lesson
+from follmer.kernels import training_spec
 from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
 from follmer.kernels.gpu.training.examples import TILE
 
-CRPS = tl.constexpr(lesson.Loss.CRPS.value)
+CRPS = tl.constexpr(training_spec.Loss.CRPS.value)
 WIDTH = tl.constexpr(layout.WIDTH)
-BEND, LOG_SCALE_LIMIT = tl.constexpr(lesson.BEND), tl.constexpr(lesson.LOG_SCALE_LIMIT)
+BEND, LOG_SCALE_LIMIT = tl.constexpr(training_spec.BEND), tl.constexpr(training_spec.LOG_SCALE_LIMIT)
 ROOT_HALF, ROOT_OVER_PI = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(1 / math.pi))
 
 

@@ -1,4 +1,4 @@
-"""The trainer's kernel. `lesson.py` defines a step, and `layout.py` where the parameters lie."""
+"""The trainer's kernel. `training_spec.py` defines a step, and `layout.py` where the parameters lie."""
 
 import triton
 import triton.language as tl
@@ -58,7 +58,7 @@ def run_batches(
     first_step: tl.tensor,
     steps: tl.tensor,
     decay: tl.tensor,
-    blend: tl.tensor,
+    ema_rate: tl.tensor,
     time_low: tl.tensor,
     time_span: tl.tensor,
     times_t: tl.tensor,
@@ -97,7 +97,7 @@ def run_batches(
         stage(staged, data, features, own_order, count, entry + KEY, number, batch, law, LOSS, TARGETS, LEARN)
         if LEARN:
             factors = corrections + 2 * (number - first_step)
-            adam = (size, tl.load(rates + program), decay, blend, tl.load(factors), tl.load(factors + 1))
+            adam = (size, tl.load(rates + program), decay, ema_rate, tl.load(factors), tl.load(factors + 1))
         else:
             adam = (size,)  # type: ignore[assignment]
         first_forward(first, staged, sums, sources, padded_inputs, batch, PANEL)

@@ -11,13 +11,15 @@ barrier stands between any two uses of an address of which one is a store.
 import triton
 import triton.language as tl
 
-from follmer.kernels import lesson
+from follmer.kernels import training_spec
 from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
 from follmer.kernels.gpu.training.examples import TILE, input_panel
 from follmer.kernels.gpu.training.head import CRPS, WIDTH, judge
 
-BETA_1, BETA_2, EPSILON = map(tl.constexpr, (lesson.BETA_1, lesson.BETA_2, lesson.EPSILON))
+BETA_1, BETA_2, EPSILON = map(
+    tl.constexpr, (training_spec.BETA_1, training_spec.BETA_2, training_spec.EPSILON)
+)
 FIRST_MOMENT, SECOND_MOMENT = tl.constexpr(layout.FIRST_MOMENT), tl.constexpr(layout.SECOND_MOMENT)
 AVERAGED = tl.constexpr(layout.AVERAGED)
 BIAS = tl.constexpr(layout.WIDTH**2)  # from the start of a later layer
@@ -60,7 +62,7 @@ def activate(sums: tl.tensor, LOSS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def update(parameters: tl.tensor, gradient: tl.tensor, lasso: tl.tensor, adam: tl.tuple) -> None:
     """AdamW, the lasso and the average, at these pointers. A member's copies lie `size` apart."""
-    size, rate, decay, blend, first_correction, second_correction = adam
+    size, rate, decay, ema_rate, first_correction, second_correction = adam
     value, averaged = tl.load(parameters), tl.load(parameters + AVERAGED * size)
     first, second = tl.load(parameters + FIRST_MOMENT * size), tl.load(parameters + SECOND_MOMENT * size)
     tl.debug_barrier()
@@ -73,7 +75,7 @@ def update(parameters: tl.tensor, gradient: tl.tensor, lasso: tl.tensor, adam: t
     tl.store(parameters, value)
     tl.store(parameters + FIRST_MOMENT * size, first)
     tl.store(parameters + SECOND_MOMENT * size, second)
-    tl.store(parameters + AVERAGED * size, averaged + blend * (value - averaged))
+    tl.store(parameters + AVERAGED * size, averaged + ema_rate * (value - averaged))
 
 
 @triton.jit

@@ -12,9 +12,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.kernels.contract import Network
 from follmer.kernels.gpu.layout import power_of_two
-from follmer.kernels.lesson import BATCH_MULTIPLE, Lesson
+from follmer.kernels.sampling_spec import Network
+from follmer.kernels.training_spec import BATCH_MULTIPLE, TrainingProblem
 
 WIDTH, TILE, WARPS = 64, BATCH_MULTIPLE, 4
 MAX_TARGETS = 16  # the head takes them one at a time, and keeps their gradients in registers
@@ -48,16 +48,16 @@ class Layout:
     def rows(self) -> int:
         return self._first_row(len(self.hidden)) + self.head_rows + 1
 
-    def scratch_size(self, lesson: Lesson) -> int:
+    def scratch_size(self, problem: TrainingProblem) -> int:
         """Floats a member: a batch's sums in each hidden layer, then its examples."""
-        staged = 1 + lesson.targets.shape[2] + self.inputs - len(lesson.ramps)
-        return lesson.batch * (WIDTH * len(self.hidden) + staged)
+        staged = 1 + problem.targets.shape[2] + self.inputs - len(problem.ramps)
+        return problem.batch * (WIDTH * len(self.hidden) + staged)
 
-    def holds(self, lesson: Lesson) -> bool:
+    def holds(self, problem: TrainingProblem) -> bool:
         # Offsets within a member are 32 bits wide.
-        largest = max(len(COPIES) * self.rows * WIDTH, self.scratch_size(lesson))
+        largest = max(len(COPIES) * self.rows * WIDTH, self.scratch_size(problem))
         narrow = len(self.hidden) >= 2 and max(self.hidden) <= WIDTH
-        return narrow and lesson.targets.shape[2] <= MAX_TARGETS and largest < 2**31
+        return narrow and problem.targets.shape[2] <= MAX_TARGETS and largest < 2**31
 
     def pack(self, network: Network) -> np.ndarray:
         """(members, rows, WIDTH)"""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from follmer.engine.model import Outline
+from follmer.engine.model import FeatureSummary
 from follmer.statistics import normal
 
 CLUSTER_ROWS = 100  # the fewest that a cluster describes
@@ -14,7 +14,7 @@ _FACTORS, _CLUSTERS, _CLUSTER_VALUES = 32, 32, 1 << 17
 _ROWS, _CELLS = 8192, 1 << 20  # of the sample that is summarised
 
 
-def outline_of(features: np.ndarray) -> Outline:
+def summarise_features(features: np.ndarray) -> FeatureSummary:
     rng, (rows, width) = np.random.default_rng(0), features.shape
     size = min(rows, _ROWS, max(_CELLS // max(width, 1), 256))
     sample = features[rng.choice(rows, size, replace=False)].astype(np.float64)
@@ -39,7 +39,7 @@ def outline_of(features: np.ndarray) -> Outline:
         each([_loadings(cluster, rng) for cluster in clusters], *loadings.shape),
         each([cluster.std(axis=0) for cluster in clusters], width),
     )
-    return Outline(*(np.ascontiguousarray(part, np.float32) for part in parts))
+    return FeatureSummary(*(np.ascontiguousarray(part, np.float32) for part in parts))
 
 
 def _loadings(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

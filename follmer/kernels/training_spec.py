@@ -8,7 +8,7 @@ A trainer holds a stack of MLPs, which share nothing but their shape. One step o
    word of the counter `(i, n, 0, 0)`. For target `d`, the counter `(i, n, 1 + d, 0)` gives a normal (the
    first of `box_muller`'s pair) and, from the third word, `y = target + width·(uniform − ½)`.
 3. Take the gradient of the mean of `weight · loss`, with the loss summed over targets.
-4. Apply AdamW and then the lasso, and move the averaged weights towards the new ones by `blend`.
+4. Apply AdamW and then the lasso, and move the averaged weights towards the new ones by `ema_rate`.
 
 The held-out loss is the weighted mean under the averaged weights. Its example `i` is `held_rows[i]`, with
 the counters `(i, 0, ·, 1)`, so every evaluation sees the same noise.
@@ -20,7 +20,7 @@ from typing import Protocol
 
 import numpy as np
 
-from follmer.kernels.contract import TIME_INPUTS, Network
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
 BATCH_MULTIPLE = 64
@@ -32,7 +32,7 @@ SUMMARY_LIMIT = (
 BEND = 1.0
 
 
-def bent(output: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def mean_link(output: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """μ from the network's output. It grows exponentially from ±BEND for a stretch `reach`, which may be 0.
 
     A network extrapolates along straight lines. The bend lets it follow a heavy-tailed mean.
@@ -42,7 +42,7 @@ def bent(output: np.ndarray, reach: np.ndarray) -> np.ndarray:
 
 
 class Loss(IntEnum):
-    CRPS = 0  # SiLU; the outputs give μ (see `bent`), then log s, of a Gaussian for each target
+    CRPS = 0  # SiLU; the outputs give μ (see `mean_link`), then log s, of a Gaussian for each target
     FIELD = 1  # ReLU; z, t and σ come before the inputs, and the output's squared error is taken from u
     SQUARED = 2  # ReLU; the output's squared error from y
 
@@ -58,7 +58,7 @@ class TimeLaw:
 
 
 @dataclass(frozen=True, eq=False)
-class Ramps:
+class PiecewiseLinearEncoding:
     """Piecewise-linear features that follow a network's plain inputs.
 
     Ramp `k` is `clip((x[columns[k]] − low[k]) / (high[k] − low[k]), 0, 1) − centre[k]`. A column's ramps
@@ -83,7 +83,7 @@ class Member:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class TrainingProblem:
     """Arrays are float32 and C-contiguous. An axis marked `|1` may have length 1, and is then shared."""
 
     loss: Loss
@@ -94,8 +94,8 @@ class Lesson:
     batch: int  # a multiple of BATCH_MULTIPLE
     decay: float = 0.0  # a step multiplies the weights by 1 − rate·decay
     lasso: float = 0.0  # a step moves the weights of `inputs` and `ramps` up to rate·lasso towards zero
-    ramps: Ramps = field(default_factory=Ramps)
-    reach: float | np.ndarray = 0.0  # one, or one a target; see `bent`
+    ramps: PiecewiseLinearEncoding = field(default_factory=PiecewiseLinearEncoding)
+    reach: float | np.ndarray = 0.0  # one, or one a target; see `mean_link`
     time: TimeLaw = field(default_factory=TimeLaw)
 
     def layer_sizes(self, hidden: tuple[int, ...]) -> list[int]:
@@ -104,21 +104,21 @@ class Lesson:
         return [inputs, *hidden, 2 * targets if self.loss == Loss.CRPS else targets]
 
 
-def held_weights(lesson: Lesson, members: list[Member]) -> np.ndarray:
-    return np.array([lesson.weights[member.held_rows].sum(dtype=np.float64) for member in members])
+def held_weights(problem: TrainingProblem, members: list[Member]) -> np.ndarray:
+    return np.array([problem.weights[member.held_rows].sum(dtype=np.float64) for member in members])
 
 
-class Learner(Protocol):
+class Trainer(Protocol):
     """What the fitting loop drives. `active` holds member numbers."""
 
-    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, blend: float) -> np.ndarray:
+    def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
         """Take these steps, counted from 0, at one rate an active member. Return their held-out losses."""
 
     def keep(self, active: np.ndarray) -> None:
         """Remember these members' averaged weights."""
 
 
-class Trainer(Learner, Protocol):
+class StackTrainer(Trainer, Protocol):
     """Made from a lesson, its members and their starting network."""
 
     path: str

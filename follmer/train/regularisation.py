@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from follmer.kernels.lesson import Lesson
+from follmer.kernels.training_spec import TrainingProblem
 from follmer.train.loop import Round, Trained
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Regularisation:
     """`decay` and `lasso` are in units of √(batch / rows).
 
     Adam divides a gradient by its spread over batches. After that, √(batch / rows) is the size of the
@@ -25,25 +25,27 @@ class Recipe:
     warm_rate: float = 2.25
     warm_lasso: float = 0.5
 
-    def applied(self, lesson: Lesson) -> Lesson:
-        noise = math.sqrt(min(1.0, lesson.batch / len(lesson.weights)))
-        return replace(lesson, decay=self.decay * noise, lasso=self.lasso * noise)
+    def applied(self, problem: TrainingProblem) -> TrainingProblem:
+        noise = math.sqrt(min(1.0, problem.batch / len(problem.weights)))
+        return replace(problem, decay=self.decay * noise, lasso=self.lasso * noise)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """One stack's training, which a bootstrap replicate repeats."""
 
-    recipe: Recipe
+    regularisation: Regularisation
     trained: Trained
     relaxation: tuple[Round, ...] = ()  # rounds without penalties that followed; `trained` holds their result
 
 
-def best_recipe(recipes: Sequence[Recipe], trial: Callable[[Recipe], Trained], slack: float) -> Stage:
+def best_regularisation(
+    regularisations: Sequence[Regularisation], trial: Callable[[Regularisation], Trained], slack: float
+) -> Stage:
     """The first recipe, with its trial, whose held-out loss is within a share `slack` of the lowest.
 
     Closer losses differ by chance, so the most cautious recipes come first.
     """
-    stages = [Stage(recipe, trial(recipe)) for recipe in recipes]
+    stages = [Stage(regularisation, trial(regularisation)) for regularisation in regularisations]
     lowest = min(stage.trained.loss for stage in stages)
     return next(stage for stage in stages if stage.trained.loss <= lowest * (1 + slack))

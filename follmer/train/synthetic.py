@@ -4,33 +4,42 @@ import math
 
 import numpy as np
 
-from follmer.engine.model import Outline
+from follmer.engine.model import FeatureSummary
 from follmer.statistics import normal
 from follmer.tables.encoder import Encoder
 from follmer.tables.learning import ONE_HOT_LEVELS
-from follmer.train.outline import REACH
+from follmer.train.feature_summary import REACH
 
 _LOOSENESS = 0.05  # each score's own noise, so that the copula's rows surround the real ones
 _UNSEEN_SHARE = 0.01
 
 
-def copula_rows(outline: Outline, encoder: Encoder, rows: int, rng: np.random.Generator) -> np.ndarray:
+def copula_rows(
+    feature_summary: FeatureSummary, encoder: Encoder, rows: int, rng: np.random.Generator
+) -> np.ndarray:
     """(rows, width) in float32, which cover each feature's whole range."""
-    scores = _gaussian(outline.loadings * np.float32(math.sqrt(1 - _LOOSENESS**2)), np.float32(1), rows, rng)
-    grid = np.linspace(-REACH, REACH, len(outline.quantiles))
+    scores = _gaussian(
+        feature_summary.loadings * np.float32(math.sqrt(1 - _LOOSENESS**2)), np.float32(1), rows, rng
+    )
+    grid = np.linspace(-REACH, REACH, len(feature_summary.quantiles))
     features = np.empty_like(scores)
-    for at, quantiles in enumerate(outline.quantiles.T):
+    for at, quantiles in enumerate(feature_summary.quantiles.T):
         features[:, at] = np.interp(scores[:, at], grid, quantiles)
-    return _with_categories(features, scores, outline.means, encoder, rng)
+    return _with_categories(features, scores, feature_summary.means, encoder, rng)
 
 
-def cluster_rows(outline: Outline, encoder: Encoder, rows: int, rng: np.random.Generator) -> np.ndarray:
+def cluster_rows(
+    feature_summary: FeatureSummary, encoder: Encoder, rows: int, rng: np.random.Generator
+) -> np.ndarray:
     """(rows, width) in float32, which lie close to the real ones. Without clusters, there are none."""
-    parts, shares = [np.zeros((0, encoder.width), np.float32)], outline.cluster_shares.astype(np.float64)
+    parts, shares = (
+        [np.zeros((0, encoder.width), np.float32)],
+        feature_summary.cluster_shares.astype(np.float64),
+    )
     for at, count in enumerate(rng.multinomial(rows, shares / shares.sum()) if len(shares) else ()):
-        mean, spread = outline.cluster_means[at], outline.cluster_spreads[at]
-        offsets = _gaussian(outline.cluster_loadings[at], spread, count, rng)
-        features = (mean + offsets).clip(outline.quantiles[0], outline.quantiles[-1])
+        mean, spread = feature_summary.cluster_means[at], feature_summary.cluster_spreads[at]
+        offsets = _gaussian(feature_summary.cluster_loadings[at], spread, count, rng)
+        features = (mean + offsets).clip(feature_summary.quantiles[0], feature_summary.quantiles[-1])
         parts.append(_with_categories(features, offsets / (spread + 1e-6), mean, encoder, rng))
     return rng.permutation(np.concatenate(parts))
 
