@@ -23,8 +23,8 @@ from follmer.engine.sampling import condition, resolve_seed
 from follmer.errors import FollmerError
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.sampling_spec import Batch, Flow, Transform
+from follmer.phrases import counted
 from follmer.progress import progress_bar
-from follmer.tables.notices import counted
 
 # The mean distance from the plain loop's draws, in conditional standard deviations.
 _FLOAT32_LIMIT, _REDUCED_LIMIT = 1e-3, 0.02

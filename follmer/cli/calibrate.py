@@ -21,8 +21,8 @@ from follmer.cli.options import (
 )
 from follmer.cli.reading import read_held_out
 from follmer.engine.modelfile import load_model, save_model
+from follmer.phrases import counted
 from follmer.statistics import intervals
-from follmer.tables.notices import counted
 
 
 def calibrate(

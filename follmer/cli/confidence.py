@@ -24,12 +24,13 @@ from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
+from follmer.phrases import counted
 from follmer.reports.band import sweep, write_band_report
 from follmer.statistics import confidence as statistics
 from follmer.statistics.flowmap import is_stochastic
 from follmer.statistics.intervals import one_level
 from follmer.tables.encoder import Encoder
-from follmer.tables.notices import Notices, counted
+from follmer.tables.notices import Notices
 from follmer.tables.training import select
 from follmer.tables.writer import check_table_output, open_output
 

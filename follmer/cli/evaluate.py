@@ -21,10 +21,10 @@ from follmer.cli.options import (
 from follmer.cli.reading import read_held_out
 from follmer.engine.modelfile import load_model
 from follmer.engine.sampling import resolve_seed
+from follmer.phrases import counted
 from follmer.progress import progress_bar
 from follmer.statistics import evaluation
 from follmer.statistics.summaries import checked_levels
-from follmer.tables.notices import counted
 
 _PIECE_ROWS = 2048
 

@@ -22,8 +22,8 @@ from follmer.images.fit import ImageSettings, fit_images
 from follmer.images.model import ImageModel
 from follmer.images.modelfile import load_image_model, save_image_model
 from follmer.images.sampling import image_chunks, sampler_for
+from follmer.phrases import counted
 from follmer.progress import progress_bar
-from follmer.tables.notices import counted
 from follmer.train.checkpoint import discard, resumable_seed
 
 _SHARED_SETTINGS = ("objective", "learning_rate", "max_steps", "backend")

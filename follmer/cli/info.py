@@ -9,7 +9,7 @@ from follmer.engine.container import holds_images, unpacked
 from follmer.engine.model import Model, Solver
 from follmer.engine.modelfile import load_model
 from follmer.kernels.sampling_spec import Network
-from follmer.tables.notices import counted, listed
+from follmer.phrases import counted, listed
 
 
 def info(path: ModelPath, as_json: AsJson = False) -> None:

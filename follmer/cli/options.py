@@ -9,8 +9,8 @@ from typer import Argument, Option
 from follmer.engine.options import BACKENDS, PRECISIONS, Options
 from follmer.engine.solvers import SOLVERS
 from follmer.errors import FollmerError
+from follmer.phrases import listed
 from follmer.tables.frames import find_columns
-from follmer.tables.notices import listed
 from follmer.tables.writer import check_output_path
 
 Value = TypeVar("Value")

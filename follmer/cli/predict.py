@@ -23,8 +23,8 @@ from follmer.engine.modelfile import load_model
 from follmer.errors import FollmerError
 from follmer.jobs.run import Files, run_job
 from follmer.jobs.work import PredictRequest
+from follmer.phrases import counted
 from follmer.statistics import intervals
-from follmer.tables.notices import counted
 from follmer.tables.writer import check_table_output
 
 

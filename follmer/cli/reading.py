@@ -9,8 +9,8 @@ import pyarrow as pa
 from follmer.cli import terminal
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
+from follmer.phrases import counted
 from follmer.tables.frames import find_columns
-from follmer.tables.notices import counted
 from follmer.tables.reader import open_table
 from follmer.tables.training import numeric_targets, split_columns
 

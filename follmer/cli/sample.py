@@ -27,7 +27,7 @@ from follmer.engine.options import table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.jobs.run import Files, run_job
 from follmer.jobs.work import Draws
-from follmer.tables.notices import counted
+from follmer.phrases import counted
 from follmer.tables.writer import check_table_output
 
 _TABLE_DRAWS, _IMAGE_DRAWS = 1000, 8

@@ -10,7 +10,7 @@ from follmer.cli.options import Backend, Threads, comma_separated, for_targets, 
 from follmer.cli.reading import read_whole
 from follmer.engine.path import OBJECTIVES
 from follmer.errors import FollmerError
-from follmer.tables.notices import counted
+from follmer.phrases import counted
 from follmer.tables.training import TrainingSet, prepare, split_columns
 from follmer.train.settings import Limits, Settings
 

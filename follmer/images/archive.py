@@ -12,7 +12,7 @@ import numpy as np
 
 from follmer.atomic import atomic_write
 from follmer.errors import FollmerError
-from follmer.tables.notices import listed
+from follmer.phrases import listed
 
 SUFFIXES = (".npz", ".npy")
 

@@ -8,7 +8,7 @@ import numpy as np
 from follmer.engine.response import Response
 from follmer.errors import FollmerError
 from follmer.kernels.sampling_spec import Transform
-from follmer.tables.notices import named_rows
+from follmer.phrases import named_rows
 
 Shape = tuple[int, int, int]  # height, width, channels
 

@@ -11,8 +11,8 @@ import torch
 from follmer.engine.response import Response
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.images.arrays import Shape, as_images, blocks, in_network_units, spelt, with_mask
+from follmer.phrases import listed, named_rows, quoted
 from follmer.tables.encoder import Encoder
-from follmer.tables.notices import listed, named_rows, quoted
 from follmer.tables.training import prepare
 
 KINDS = ("label", "vector", "mask")

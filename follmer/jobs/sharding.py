@@ -20,8 +20,9 @@ from follmer.jobs.cluster import Cluster, connected
 from follmer.jobs.folder import Folder
 from follmer.jobs.streaming import batch_rows
 from follmer.jobs.work import Job
+from follmer.phrases import counted
 from follmer.tables.dataset import Dataset, Part, open_dataset, read_part
-from follmer.tables.notices import Notices, counted
+from follmer.tables.notices import Notices
 from follmer.tables.reader import explained
 
 # About 128 MB and a second of one core, beside which a task's overhead is small and a lost one is cheap.

@@ -9,13 +9,14 @@ from follmer.atomic import atomic_write
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
+from follmer.phrases import listed
 from follmer.reports import svg
 from follmer.reports.page import CHARTED_TARGETS, charts, document, tag
 from follmer.statistics.confidence import PAPER_DRAWS, confidence
 from follmer.tables.encoder import Encoder, Numeric
 from follmer.tables.frames import find_columns
 from follmer.tables.limits import ABSURD
-from follmer.tables.notices import Notices, listed
+from follmer.tables.notices import Notices
 
 _POINTS = 120
 

@@ -9,10 +9,10 @@ import numpy as np
 from follmer import __version__
 from follmer.atomic import atomic_write
 from follmer.engine.model import Model
+from follmer.phrases import counted, listed
 from follmer.reports import figures
 from follmer.reports.svg import text
 from follmer.statistics.evaluation import Evaluation
-from follmer.tables.notices import counted, listed
 
 CHARTED_TARGETS = 8
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from follmer.errors import FollmerError, FollmerWarning
+from follmer.phrases import counted, named_rows
 from follmer.tables import cells
 from follmer.tables.frames import Frame, as_frame, find_columns, folded
 from follmer.tables.limits import ABSURD
-from follmer.tables.notices import Notices, counted, named_rows
+from follmer.tables.notices import Notices
 
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
 _LAZY_CELLS = 1 << 22

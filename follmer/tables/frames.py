@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from follmer.errors import FollmerError
+from follmer.phrases import listed
 from follmer.tables.limits import MAX_COLUMNS
-from follmer.tables.notices import Notices, listed
+from follmer.tables.notices import Notices
 
 # What the reader knows about a file travels in the Arrow schema's metadata.
 POSITIONAL = b"follmer.positional"

@@ -1,35 +1,15 @@
 """Things that the user should hear once, however many batches they occur in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-_SHOWN = 5
+from follmer.phrases import SHOWN, counted, listed, named_rows, quoted
+
 _ABSURD = (
     "is infinite or beyond 1e30 in {}. It is treated as an extreme value there, and no other row is affected."
 )
 _MISSING = "is missing in {}, but never was in training. It is treated as a typical value there."
-
-
-def listed(items: Sequence[object], total: int | None = None) -> str:
-    """The first few of `items`, which stand for `total` in all."""
-    shown = ", ".join(map(str, items[:_SHOWN]))
-    hidden = (total or len(items)) - len(items[:_SHOWN])
-    return f"{shown} and {hidden:,} more" if hidden else shown
-
-
-def named_rows(rows: Sequence[int] | np.ndarray, total: int | None = None) -> str:
-    """Row indices as people count them: the first row under the header is row 1."""
-    total = total or len(rows)
-    return f"row{'s' * (total > 1)} {listed([row + 1 for row in rows[:_SHOWN]], total)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 class Notices:
@@ -43,7 +23,7 @@ class Notices:
 
     def unseen(self, column: str, rows: int, values: Iterable[str]) -> None:
         count, examples = self._unseen.get(column, (0, []))
-        self._unseen[column] = count + rows, list(dict.fromkeys([*examples, *values]))[:_SHOWN]
+        self._unseen[column] = count + rows, list(dict.fromkeys([*examples, *values]))[:SHOWN]
 
     def absurd(self, column: str, rows: np.ndarray) -> None:
         self._note(_ABSURD, column, rows)
@@ -60,7 +40,7 @@ class Notices:
 
     def _note(self, message: str, column: str, rows: np.ndarray, total: int | None = None) -> None:
         count, examples = self._odd.get((message, column), (0, []))
-        first = sorted([*examples, *rows[:_SHOWN].tolist()])[:_SHOWN]
+        first = sorted([*examples, *rows[:SHOWN].tolist()])[:SHOWN]
         self._odd[message, column] = count + (total or len(rows)), first
 
     def messages(self) -> list[str]:

@@ -17,10 +17,10 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.errors import FollmerError
+from follmer.phrases import counted
 from follmer.tables.arrow import from_numpy
 from follmer.tables.delimited import delimited_source, from_rows, open_text
 from follmer.tables.frames import POSITIONAL, as_frame, check_column_count
-from follmer.tables.notices import counted
 from follmer.tables.rows import Skipped
 from follmer.tables.sources import BATCH_CELLS, Source
 

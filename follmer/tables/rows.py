@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
 from follmer.errors import FollmerError
+from follmer.phrases import counted
 from follmer.tables.cells import GAPS
 from follmer.tables.frames import check_column_count, folded
-from follmer.tables.notices import counted
 from follmer.tables.text import CERTAIN_DECIMAL_COMMA
 
 HEAD_ROWS = 200  # the layout is judged from this many

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from follmer.errors import FollmerError
+from follmer.phrases import named_rows, quoted
 from follmer.tables import dates
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
 from follmer.tables.cells import GAPS, UNCOMPUTED, Kind
 from follmer.tables.frames import Column
-from follmer.tables.notices import named_rows, quoted
 
 _GAPS = from_strings(GAPS)
 _NULL = pa.nulls(1, pa.large_string())[0]

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from follmer.errors import FollmerError
+from follmer.phrases import counted, named_rows
 from follmer.tables import cells, learning
 from follmer.tables.encoder import Encoder, Numeric
 from follmer.tables.frames import Column, Frame, as_frame, check_distinct, find_columns, is_one_column
 from follmer.tables.limits import ABSURD, MAX_WIDTH
-from follmer.tables.notices import Notices, counted, named_rows
+from follmer.tables.notices import Notices
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -16,9 +16,9 @@ from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
+from follmer.phrases import counted
 from follmer.progress import Progress, silent
 from follmer.statistics.flowmap import FlowMap
-from follmer.tables.notices import counted
 from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
 from follmer.train.fit import Fit, fit_stages

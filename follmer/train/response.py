@@ -9,7 +9,7 @@ from follmer.engine.limits import MAX_TARGETS, whole_number
 from follmer.engine.response import Response, latent_interval
 from follmer.errors import FollmerError
 from follmer.kernels.sampling_spec import Transform
-from follmer.tables.notices import named_rows
+from follmer.phrases import named_rows
 from follmer.tables.training import TrainingSet
 from follmer.train.settings import Settings
 
