@@ -1,1 +1,1 @@
-"""Benchmarks and experiments. They run from a checkout, as `python -m bench.NAME`."""
+"""Benchmarks, run from a checkout as `python -m bench GROUP NAME ...`. See README.md."""

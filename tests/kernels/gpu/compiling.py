@@ -15,7 +15,7 @@ def leave_the_interpreter():
 
 
 def fused_resources(capability, half_precision=True, moments=False, given_noise=False, **shape):
-    from bench.gpu_resources import compile_launch, fused_launch, measure
+    from bench.speed.gpu_resources import compile_launch, fused_launch, measure
 
     flow = random_flow(**shape)
     slots = np.ones((flow.targets, 2))
@@ -28,7 +28,7 @@ def fused_resources(capability, half_precision=True, moments=False, given_noise=
 
 
 def kernels_for_many_sizes():
-    from bench.gpu_resources import compile_launch, fused_launch
+    from bench.speed.gpu_resources import compile_launch, fused_launch
 
     kernels = set()
     for replicates, steps, rows, draws, first in [(1, 1, 1, 1, 0), (3, 16, 16, 64, 1), (2, 5, 999, 7, 2**40)]:
@@ -41,7 +41,7 @@ def kernels_for_many_sizes():
 
 
 def update_resources(capability, targets):
-    from bench.gpu_resources import compile_launch, measure
+    from bench.speed.gpu_resources import compile_launch, measure
     from follmer.kernels.gpu import update
 
     state, table = update.Trajectories.zeros(4, targets, torch.device("cpu")), torch.zeros(1, 8)
@@ -58,14 +58,14 @@ def update_resources(capability, targets):
 
 
 def trainer_resources(capability, *shape):
-    from bench.gpu_resources import compile_launch, measure
-    from bench.gpu_training_resources import blank_launches
+    from bench.speed.gpu_resources import compile_launch, measure
+    from bench.speed.gpu_training_resources import blank_launches
 
     return [measure(compile_launch(launch, capability)) for launch in blank_launches(*shape)]
 
 
 def trainer_kernels_for_many_sizes():
-    from bench.gpu_resources import compile_launch
+    from bench.speed.gpu_resources import compile_launch
     from follmer.kernels.gpu.sampler import INTERPRETER
     from follmer.kernels.gpu.training.fused import FusedTrainer
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: data, timing, the machine and the results' files."""

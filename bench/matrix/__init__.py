@@ -1,1 +1,0 @@
-"""Every feature through every interface: `python -m bench.matrix`."""

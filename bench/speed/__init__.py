@@ -1,0 +1,1 @@
+"""How fast follmer draws, fits and streams."""

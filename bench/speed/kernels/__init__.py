@@ -1,0 +1,1 @@
+"""The fused kernels beside torch, torch.compile and ONNX Runtime on the same network."""
