@@ -95,7 +95,7 @@ def sample(
                 progress("images", ((rows.stop - 1) * draws + own.stop) / (len(given) * draws))
 
         if suffix == ".png":
-            ends = model.response.transform.lower.min(), model.response.transform.upper.max()
+            ends = model.response.lower.min(), model.response.upper.max()
             shades = np.concatenate([grid.shades(images, *ends).ravel() for images in chunks()])
             grid.write_grid(shades.reshape(*shape[:2], *model.shape), output)
         else:

@@ -1,23 +1,17 @@
-"""Checking the caller's images and masks, and the units that a network sees them in."""
+"""Checking the caller's images and masks."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from follmer.engine.response import Response
 from follmer.errors import FollmerError
-from follmer.kernels.sampling_spec import Transform
-from follmer.phrases import named_rows
 
 Shape = tuple[int, int, int]  # height, width, channels
 
 MAX_SIDE, MAX_CHANNELS = 1024, 64
 _COLOUR_CHANNELS = 4
 _BLOCK_VALUES = 1 << 22
-# Neighbouring pixels repeat each other, so a large image shows through more noise than a small one. Scaling
-# it down as its side grows keeps the times at which its outline forms in the middle of the path.
-_PLAIN_SIDE = 7
 
 
 def as_images(given: Any, name: str) -> np.ndarray:
@@ -58,35 +52,6 @@ def blocks(images: np.ndarray) -> list[slice]:
     """Runs of rows that are small enough to copy."""
     size = max(1, _BLOCK_VALUES // max(1, math.prod(images.shape[1:])))
     return [slice(start, start + size) for start in range(0, len(images), size)]
-
-
-def learn_response(images: np.ndarray, flat: bool) -> Response:
-    """Each channel is a target. Draws keep within its training range, and whole numbers stay whole."""
-    channels = images.shape[3]
-    if np.ma.is_masked(images):
-        raise FollmerError("the images to learn must be whole; give the masked ones as X")
-    low, high = (end(images, axis=(0, 1, 2)).astype(np.float64) for end in (np.min, np.max))
-    if not np.isfinite(high - low).all():
-        odd = np.flatnonzero(~np.isfinite(images).all(axis=(1, 2, 3)))
-        raise FollmerError(f"the images to learn hold NaN or infinity, in {named_rows(odd)}")
-    mean, squares, whole = (
-        images.mean(axis=(0, 1, 2), dtype=np.float64),
-        np.zeros(channels),
-        np.ones(channels),
-    )
-    for rows in blocks(images):
-        values = images[rows].reshape(-1, channels).astype(np.float64)
-        squares += ((values - mean) ** 2).sum(axis=0)
-        whole *= (values == np.rint(values)).all(axis=0)
-    spread = np.sqrt(squares * channels / images.size + whole / 12)
-    unit = np.where(high > low, spread, 1) * max(1, math.sqrt(images[0, ..., 0].size) / _PLAIN_SIDE)
-    unused = np.zeros((channels, 0))
-    names = tuple(f"channel {number}" for number in range(channels))
-    return Response(names, flat, mean, unit, Transform(np.inf, unused, unused, whole, low, high))
-
-
-def in_network_units(response: Response, images: np.ndarray) -> np.ndarray:
-    return ((images - response.offset) / response.unit).astype(np.float32)
 
 
 def with_mask(images: np.ndarray, mask: Any) -> np.ma.MaskedArray:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from follmer.engine.response import Response
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.images.arrays import Shape, as_images, blocks, in_network_units, spelt, with_mask
+from follmer.images.arrays import Shape, as_images, blocks, spelt, with_mask
+from follmer.images.pixels import Pixels
 from follmer.phrases import listed, named_rows, quoted
 from follmer.tables.encoder import Encoder
 from follmer.tables.training import prepare
@@ -37,10 +37,10 @@ class Conditioning:
     def tensor_shape(self) -> tuple[int, ...]:
         return (*self.shape[:2], 2 * self.shape[2]) if self.kind == "mask" else (self.features,)
 
-    def read(self, X: Any, mask: Any, response: Response) -> np.ndarray:
+    def read(self, X: Any, mask: Any, pixels: Pixels) -> np.ndarray:
         """Label numbers, encoded vectors, or masked images."""
         if self.kind == "mask":
-            return _partial_images(X, mask, self.shape, response)
+            return _partial_images(X, mask, self.shape, pixels)
         if mask is not None:
             raise FollmerError(f"this model is conditioned on a {self.kind}, so it takes no mask")
         if self.encoder:
@@ -54,17 +54,19 @@ class Conditioning:
             )
         return np.array([numbers[text] for text in texts], np.int64)[codes]
 
-    def tensor(self, given: np.ndarray, response: Response) -> torch.Tensor:
+    def tensor(self, given: np.ndarray, pixels: Pixels) -> torch.Tensor:
         if self.kind == "label":
             return torch.nn.functional.one_hot(torch.tensor(given), self.features).float()
         if self.kind == "vector":
             return torch.tensor(given)
         observed = ~np.ma.getmaskarray(given)
-        values = in_network_units(response, np.where(observed, np.ma.getdata(given), response.offset))
+        values = np.where(
+            observed, pixels.standardised(np.where(observed, np.ma.getdata(given), pixels.lower)), 0
+        )
         return torch.from_numpy(np.concatenate([values, observed], axis=-1, dtype=np.float32))
 
 
-def learn_conditioning(X: Any, mask: Any, images: np.ndarray, response: Response) -> tuple[Conditioning, Any]:
+def learn_conditioning(X: Any, mask: Any, images: np.ndarray, pixels: Pixels) -> tuple[Conditioning, Any]:
     """The kind of `X` follows from its shape. It is returned too, as `Conditioning.read` gives it."""
     shape: Any = images.shape[1:]
     if X is None and mask is None:
@@ -76,9 +78,9 @@ def learn_conditioning(X: Any, mask: Any, images: np.ndarray, response: Response
         )
     if len(X.shape) > 2:
         conditioning = Conditioning("mask", shape)
-        given = conditioning.read(X, mask, response)
+        given = conditioning.read(X, mask, pixels)
         for rows in blocks(images):
-            if len(odd := np.flatnonzero(np.ma.filled(_differs(given[rows], images[rows], response), False))):
+            if len(odd := np.flatnonzero(np.ma.filled(_differs(given[rows], images[rows], pixels), False))):
                 raise FollmerError(
                     f"the observed pixels of {named_rows(odd[:1] + rows.start)} differ from its image's; "
                     "X must be the same images, in the same order and on the same scale, with pixels hidden"
@@ -102,8 +104,8 @@ def learn_conditioning(X: Any, mask: Any, images: np.ndarray, response: Response
     return Conditioning("vector", shape, encoder=table.encoder), table.features
 
 
-def _differs(given: np.ndarray, images: np.ndarray, response: Response) -> Any:
-    return (abs(given.astype(np.float64) - images) > 1e-2 * response.unit).any(axis=(1, 2, 3))
+def _differs(given: np.ndarray, images: np.ndarray, pixels: Pixels) -> Any:
+    return (abs(given.astype(np.float64) - images) > 1e-2 * pixels.span).any(axis=(1, 2, 3))
 
 
 def _as_array(X: Any) -> np.ndarray:
@@ -149,16 +151,16 @@ def _text(label: Any) -> str:
     return "" if label is None or text == "<NA>" else re.sub(r"^(-?\d+)\.0$", r"\1", text.strip())
 
 
-def _partial_images(X: Any, mask: Any, shape: Shape, response: Response) -> np.ndarray:
+def _partial_images(X: Any, mask: Any, shape: Shape, pixels: Pixels) -> np.ndarray:
     images = as_images(X, "the masked images")
     if images.shape[1:] != shape:
         raise FollmerError(
             f"the masked images are {spelt(images.shape[1:])}, but the model's are {spelt(shape)}"
         )
-    given, low, high = with_mask(images, mask), response.transform.lower, response.transform.upper
-    room = np.maximum(high - low, response.unit)
+    given = with_mask(images, mask)
+    low, high = pixels.lower, pixels.upper
     for rows in blocks(given):
-        wild = np.ma.filled((given[rows] < low - room) | (given[rows] > high + room), False)
+        wild = np.ma.filled((given[rows] < low - pixels.span) | (given[rows] > high + pixels.span), False)
         if len(odd := np.flatnonzero(wild.any(axis=(1, 2, 3)))):
             raise FollmerError(
                 f"the observed pixels of {named_rows(odd[:1] + rows.start)} lie far outside the training "

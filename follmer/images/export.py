@@ -58,8 +58,9 @@ def _check(path: str, model: ImageModel, graph: str, table: np.ndarray) -> None:
     (drawn,) = session.run(["samples"], inputs)
     exact = replace(model, solver=replace(model.solver, table=table, reduced_precision=False))
     chunks = image_chunks(exact, given, _DRAWS, 0, Options(backend="cpu"), 0, noise, step_noise)
-    errors = np.abs(drawn - gathered(exact, len(given), _DRAWS, chunks)).reshape(-1, model.shape[2])
-    misses = ~(errors <= _TOLERANCE * model.response.unit)
+    wanted = gathered(exact, len(given), _DRAWS, chunks)
+    ours, theirs = (model.response.standardised(part.reshape(-1, model.shape[2])) for part in (wanted, drawn))
+    misses = ~(np.abs(ours - theirs) <= _TOLERANCE) | np.isnan(drawn).reshape(ours.shape)
     if misses.mean() > _MISSES:
         raise disagreement(misses.sum(), misses.size)
 
@@ -68,13 +69,13 @@ def _probe(model: ImageModel, rng: np.random.Generator) -> tuple[Arrays, np.ndar
     """Made-up conditions, as the graph takes them and as the engine does."""
     from follmer.images.graphs import probe_labels
 
-    conditioning, transform = model.conditioning, model.response.transform
+    conditioning = model.conditioning
     if conditioning.encoder:
         columns, encoded = probe_columns(conditioning.encoder, rng)
         return {name: values[:_ROWS] for name, values in columns.items()}, encoded[:_ROWS]
     if conditioning.kind == "label":
         numbers = rng.integers(conditioning.features, size=_ROWS)
         return {"labels": probe_labels(model)[numbers]}, numbers
-    images = rng.uniform(transform.lower, transform.upper, (_ROWS, *model.shape))
+    images = rng.uniform(model.response.lower, model.response.upper, (_ROWS, *model.shape))
     images[rng.random(images.shape) < 0.75] = np.nan
     return {"images": images.reshape(_ROWS, *model.outer_shape)}, np.ma.masked_invalid(images)

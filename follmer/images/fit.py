@@ -19,11 +19,12 @@ from follmer.engine.options import Options
 from follmer.engine.path import time_law, trained_range
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.images.arrays import as_images, blocks, check_shape, in_network_units, learn_response
+from follmer.images.arrays import as_images, blocks, check_shape
 from follmer.images.conditions import learn_conditioning
 from follmer.images.field import Field, hidden_pixels
 from follmer.images.model import MAX_WIDTH, ImageModel
 from follmer.images.modelfile import weights_of
+from follmer.images.pixels import learn_pixels
 from follmer.images.sampling import has_bfloat16
 from follmer.images.steps import choose_solver
 from follmer.images.trainer import ModuleTrainer, Objective
@@ -80,15 +81,15 @@ def fit_images(
     check_shape(images.shape[1:])
     if len(images) < 2:
         raise FollmerError(f"at least 2 images are needed to learn from, not {len(images)}")
-    response = learn_response(images, flat=np.ndim(y) == 3)
+    pixels = learn_pixels(images, flat=np.ndim(y) == 3)
     images = np.ma.getdata(images)
-    conditioning, given = learn_conditioning(X, mask, images, response)
+    conditioning, given = learn_conditioning(X, mask, images, pixels)
     key, law = int(stream_keys(seed, Stream.TRAINING, 0)[0]), time_law(settings.objective)
     own = settings.field
     network = UNet(conditioning.shape, conditioning.features, settings.width, key) if own is None else own
     model = ImageModel(
         kind="image flow",
-        response=response,
+        response=pixels,
         conditioning=conditioning,
         field=Field(network),  # the trainer works on a copy
         width=int(settings.width) if own is None else None,
@@ -97,14 +98,12 @@ def fit_images(
         solver=Solver("generator", 1, generator_table(), False, 0.0),  # until one is chosen below
         record={"rows": len(images), "seed": seed},
     )
-    jitter = torch.tensor(
-        response.transform.whole / response.unit, dtype=torch.float32, device=settings.device
-    )
+    jitter = torch.tensor(pixels.whole / pixels.unit, dtype=torch.float32, device=settings.device)
 
     def objective(field: Field, rows: np.ndarray, rng: torch.Generator) -> torch.Tensor:
         random: dict[str, Any] = {"generator": rng, "device": rng.device}
-        condition = conditioning.tensor(given[rows], response).to(rng.device)
-        y = torch.from_numpy(in_network_units(response, images[rows])).to(rng.device)
+        condition = conditioning.tensor(given[rows], pixels).to(rng.device)
+        y = torch.from_numpy(pixels.standardised(images[rows])).to(rng.device)
         y = y + jitter * (torch.rand(y.shape, **random) - 0.5)
         # One time from each equal part of the range leaves less noise in the gradient.
         share = (torch.arange(len(y), device=rng.device) + torch.rand(len(y), **random)) / len(y)

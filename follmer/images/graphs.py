@@ -12,9 +12,10 @@ from onnx import GraphProto
 from follmer.errors import FollmerError
 from follmer.export.builder import Builder, Operand
 from follmer.export.graphs import rate_outputs, time_input
-from follmer.export.rows import ML_DOMAIN, Rows, encoded_columns, to_response
+from follmer.export.rows import ML_DOMAIN, encoded_columns
 from follmer.export.write import OPSET
 from follmer.images.model import ImageModel
+from follmer.images.pixels import Pixels
 from follmer.kernels.sampling_spec import NOISE_COLUMN, TABLE_COLUMNS, noisy_steps
 
 
@@ -77,11 +78,8 @@ class _Frame:
         self.conditions = g("Reshape", spread, g.join([self.count, g.named(inner)], 0))
 
     def output_samples(self, z: str) -> None:
-        g, response = self.g, self.model.response
-        images = to_response(
-            g, z, Rows("", g.named(response.offset), g.named(response.unit)), response.transform
-        )
-        images = g("Reshape", images, self.sizes)
+        g = self.g
+        images = g("Reshape", _restored(g, z, self.model.response), self.sizes)
         if self.model.conditioning.kind == "mask":
             given = g("Unsqueeze", "images", [1])
             images = g("Where", g("IsNaN", given), images, given)
@@ -89,7 +87,7 @@ class _Frame:
 
     def _conditions(self) -> str:
         """As `Conditioning.read` and `tensor`."""
-        g, conditioning, response = self.g, self.model.conditioning, self.model.response
+        g, conditioning = self.g, self.model.conditioning
         if conditioning.encoder:
             return encoded_columns(g, conditioning.encoder)
         if conditioning.kind == "mask":
@@ -97,9 +95,7 @@ class _Frame:
                 "Reshape", g.input("images", np.float64, "rows", *self.shape[2:]), [-1, *self.model.shape]
             )
             hidden = g("IsNaN", images)
-            values = g(
-                "Where", hidden, np.float64(0), g("Div", g("Sub", images, response.offset), response.unit)
-            )
+            values = g("Where", hidden, np.float64(0), _standardised(g, images, self.model.response))
             return g.join([g.cast(values, np.float32), g.cast(g("Not", hidden), np.float32)], 3)
         labels, count = probe_labels(self.model), conditioning.features
         keys = {"keys_strings" if labels.dtype == object else "keys_int64s": labels.tolist()}
@@ -110,6 +106,32 @@ class _Frame:
         # An unknown label is out of this Gather's range, which the runtime refuses.
         number = g("Unsqueeze", g("Gather", np.arange(count), found), [1])
         return g.cast(g("Equal", number, np.arange(count)), np.float32)
+
+
+def _standardised(g: Builder, images: str, pixels: Pixels) -> str:
+    """As `Pixels.standardised`, in float64."""
+    counts = np.array([len(levels) for levels in pixels.levels])
+    if counts.any():
+        thresholds = np.full((len(counts), counts.max()), np.inf)
+        for channel in np.flatnonzero(counts):
+            thresholds[channel, : counts[channel] - 1] = pixels.thresholds(channel)
+        above = g.cast(g("Greater", g("Unsqueeze", images, [-1]), thresholds), np.float64)
+        images = g("Where", counts > 0, g("ReduceSum", above, [-1], keepdims=0), images)
+    return g("Div", g("Sub", images, pixels.offset), pixels.unit)
+
+
+def _restored(g: Builder, z: str, pixels: Pixels) -> str:
+    """As `Pixels.restored`."""
+    values = g("Add", g("Mul", g.cast(z, np.float64), pixels.unit), pixels.offset)
+    rounded = g("Floor", g("Add", values, np.float64(0.5)))
+    images = g("Min", g("Max", g("Where", pixels.whole > 0, rounded, values), pixels.lower), pixels.upper)
+    counts = np.array([len(levels) for levels in pixels.levels])
+    if not counts.any():
+        return images
+    ranks = g("Max", g("Min", rounded, counts - 1.0), np.float64(0))
+    places = g("Add", g.cast(ranks, np.int64), np.cumsum(counts) - counts)
+    # The last entry is read, and dropped, by channels that have no levels.
+    return g("Where", counts > 0, g("Gather", np.concatenate([*pixels.levels, [0.0]]), places), images)
 
 
 def probe_labels(model: ImageModel) -> np.ndarray:

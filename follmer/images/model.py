@@ -6,14 +6,16 @@ from follmer.engine.model import AnyModel
 from follmer.images.arrays import Shape
 from follmer.images.conditions import Conditioning
 from follmer.images.field import Field
+from follmer.images.pixels import Pixels
 
 MAX_WIDTH = 512
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ImageModel(AnyModel):
-    """The response's targets are the channels."""
+    """A field over whole images, with what it is conditioned on and the values that its pixels take."""
 
+    response: Pixels  # type: ignore[assignment]
     conditioning: Conditioning
     field: Field  # on the CPU, in evaluation mode
     width: int | None  # of the U-Net; None for the user's own module

@@ -8,16 +8,36 @@ import numpy as np
 import torch
 
 from follmer.atomic import atomic_write
-from follmer.engine.container import Arrays, Description, packed, prefixed, require, under, unpacked
+from follmer.engine.container import (
+    IMAGE_KINDS,
+    Arrays,
+    Description,
+    checked,
+    packed,
+    prefixed,
+    require,
+    under,
+    unpacked,
+)
 from follmer.engine.limits import whole_number
-from follmer.engine.modelfile import read_shared_parts, shared_parts
+from follmer.engine.modelfile import _solver
+from follmer.engine.path import OBJECTIVES
 from follmer.errors import FollmerError
 from follmer.images.arrays import check_shape
 from follmer.images.conditions import KINDS, MAX_LABELS, Conditioning
 from follmer.images.field import Field
 from follmer.images.model import MAX_WIDTH, ImageModel
+from follmer.images.pixels import MAX_LEVELS, Pixels
 from follmer.images.unet import UNet
 from follmer.tables.state import from_state, to_state
+
+_PIXEL_ARRAYS = {
+    "offset": "response.offset",
+    "unit": "response.unit",
+    "lower": "transform.lower",
+    "upper": "transform.upper",
+    "whole": "transform.whole",
+}
 
 
 def weights_of(network: torch.nn.Module) -> Arrays:
@@ -31,15 +51,25 @@ def weights_of(network: torch.nn.Module) -> Arrays:
 
 
 def save_image_model(model: ImageModel, path: str | os.PathLike[str]) -> None:
-    conditioning, (description, arrays) = model.conditioning, shared_parts(model)
+    conditioning, solver, pixels = model.conditioning, model.solver, model.response
     encoder, encoder_arrays = to_state(conditioning.encoder) if conditioning.encoder else (None, {})
-    description |= {
+    description = {
+        "kind": model.kind,
+        "flat": pixels.flat,
+        "objective": model.objective,
+        "time_range": model.time_range,
+        "solver": {name: value for name, value in vars(solver).items() if name != "table"},
+        "record": model.record,
         "shape": model.shape,
         "width": model.width,
         "condition": conditioning.kind,
         "labels": conditioning.labels,
         "encoder": encoder,
     }
+    arrays = {key: getattr(pixels, name) for name, key in _PIXEL_ARRAYS.items()} | {
+        "solver.table": solver.table
+    }
+    arrays |= {f"levels.{channel}": levels for channel, levels in enumerate(pixels.levels) if len(levels)}
     arrays |= prefixed("encoder", encoder_arrays) | prefixed("field", weights_of(model.field.network))
     with atomic_write(path) as file:
         file.write(packed(description, arrays))
@@ -67,15 +97,22 @@ def load_image_model(path: str | os.PathLike[str], field: torch.nn.Module | None
 
 def read_parts(description: Description, arrays: Arrays) -> tuple[dict[str, Any], Conditioning]:
     """All of a model but its network."""
-    shared, kind, labels = (
-        read_shared_parts(description, arrays),
-        description["condition"],
-        description["labels"],
+    shared = {name: description[name] for name in ("kind", "objective", "record")}
+    require(
+        shared["kind"] in IMAGE_KINDS and shared["objective"] in OBJECTIVES,
+        "its kind or objective is unknown",
     )
+    require(isinstance(shared["record"], dict), "its record is not an object")
+    shared["time_range"] = earliest, latest = tuple(map(float, description["time_range"]))
+    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
+    shared["solver"] = _solver(description["solver"], arrays)
+    generates = shared["solver"].name == "generator"
+    require(shared["kind"].endswith("generator") == generates, "its solver does not suit its kind")
+    kind = description["condition"]
+    labels = description["labels"]
     height, breadth, channels = (whole_number("a side", side, 1, 2**31) for side in description["shape"])
     check_shape(shape := (height, breadth, channels))
-    response = shared["response"]
-    require(len(response.names) == channels and (response.unit > 0).all(), "its channels are out of range")
+    shared["response"] = _pixels(bool(description["flat"]), arrays, channels)
     require(
         kind in KINDS and (kind == "label") == (0 < len(labels) <= MAX_LABELS), "its condition is unknown"
     )
@@ -84,6 +121,21 @@ def read_parts(description: Description, arrays: Arrays) -> tuple[dict[str, Any]
     conditioning = Conditioning(kind, shape, counts, encoder)
     require((kind == "mask") == (conditioning.features == 0), "its condition is unknown")
     return shared, conditioning
+
+
+def _pixels(flat: bool, arrays: Arrays, channels: int) -> Pixels:
+    parts = {name: checked(arrays, key, np.float64, channels) for name, key in _PIXEL_ARRAYS.items()}
+    keys = (f"levels.{channel}" for channel in range(channels))
+    levels = tuple(checked(arrays, key, np.float64, None) if key in arrays else np.empty(0) for key in keys)
+    pixels = Pixels(flat=flat and channels == 1, levels=levels, **parts)
+    require(
+        (pixels.unit > 0).all()
+        and (pixels.lower <= pixels.upper).all()
+        and np.isin(pixels.whole, (0, 1)).all()
+        and all(len(own) <= MAX_LEVELS and (np.diff(own) > 0).all() for own in levels),
+        "its channels are out of range",
+    )
+    return pixels
 
 
 def _network(width: Any, conditioning: Conditioning, field: torch.nn.Module | None) -> torch.nn.Module:

@@ -17,7 +17,6 @@ from follmer.images.model import ImageModel
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.kernels.reference import to_response
 from follmer.kernels.sampling_spec import NOISE_COLUMN
 
 Place = tuple[slice, slice]  # some rows, and some of their draws
@@ -98,14 +97,13 @@ def image_chunks(
     by_stage = {} if noise is None else {0: noise}
     if step_noise is not None:
         by_stage |= dict(zip((np.flatnonzero(table[:, NOISE_COLUMN]) + 1).tolist(), step_noise, strict=True))
-    keys, response = stream_keys(seed, Stream.SAMPLING, 0), model.response
+    keys = stream_keys(seed, Stream.SAMPLING, 0)
     first_row = whole_number("first_row", first_row, 0, 2**62)
     for place, z in final_states(model, given, draws, keys, options, first_row, by_stage):
-        offset, unit = (torch.tensor(part, device=z.device) for part in (response.offset, response.unit))
-        # The transform's first step would turn an infinity into NaN, and its last would hide one.
+        # Clamping to the range would hide an infinity.
         if not z.isfinite().all():
             raise FollmerError("the field gave values that are not finite; try precision='float32'")
-        images = to_response(z, offset, unit, response.transform).cpu().numpy()
+        images = model.response.restored(z).cpu().numpy()
         if model.conditioning.kind == "mask":
             partial = given[place[0], None]
             np.copyto(images, np.ma.getdata(partial), where=~np.ma.getmaskarray(partial))

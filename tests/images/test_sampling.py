@@ -12,9 +12,9 @@ from follmer import FollmerError, load
 from follmer.engine.options import Options
 from follmer.engine.solvers import SOLVERS
 from follmer.images.field import Field
+from follmer.images.pixels import Pixels
 from follmer.images.predictor import ImagePredictor
 from follmer.images.sampling import image_chunks, sampler_for
-from follmer.kernels.sampling_spec import Transform
 from tests.images.cases import ExactGaussian, Tiny, blobs
 
 
@@ -22,7 +22,7 @@ from tests.images.cases import ExactGaussian, Tiny, blobs
 def gaussian(by_label):
     """Its pixels are independent, with mean 0 and standard deviation 0.5."""
     model = by_label.model_
-    response = replace(model.response, offset=np.zeros(1), unit=np.ones(1), transform=Transform.identity(1))
+    response = Pixels(True, *np.array([[0], [1], [-9], [9], [0.0]]), (np.empty(0),))
     return ImagePredictor(replace(model, field=Field(ExactGaussian(0.5)), width=None, response=response))
 
 
