@@ -46,6 +46,9 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
         Likewise. None uses every core.
     categorical : sequence of str or int, or None
         Columns, by name or position, that hold categories though they look like numbers.
+    time : str, int or None
+        The column, by name or position, that orders the rows. Answers past its last training value widen as
+        forward validation says. "auto" takes a lone date column.
     random_state : int, numpy generator or None
         Seeds the fit. `sample` takes its own.
     verbose : bool
@@ -71,6 +74,7 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
         backend: str = Settings.backend,
         threads: int | None = Settings.threads,
         categorical: Sequence[str | int] | None = None,
+        time: str | int | None = "auto",
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -84,6 +88,7 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
         self.backend = backend
         self.threads = threads
         self.categorical = categorical
+        self.time = time
         self.random_state = random_state
         self.verbose = verbose
 
@@ -118,9 +123,8 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
     def _training_set(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, target_means: bool = True
     ) -> TrainingSet:
-        data = prepare(
-            X, y, sample_weight, groups, () if self.categorical is None else self.categorical, target_means
-        )
+        categorical = () if self.categorical is None else self.categorical
+        data = prepare(X, y, sample_weight, groups, categorical, target_means, self.time)
         if not data.encoder.names:
             raise FollmerError(
                 f"X has 0 feature(s) (shape=({len(data.features)}, 0)) while a minimum of 1 is required. "

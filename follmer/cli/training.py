@@ -36,6 +36,10 @@ class Training:
     ] = None
     weight: Annotated[str | None, _column("The rows' weights.")] = None
     group: Annotated[str | None, _column("Rows that share its value stay in one fold.")] = None
+    time: Annotated[
+        str,
+        _column("The column that orders the rows, for forecasts. auto takes a lone date column; or none."),
+    ] = "auto"
     bounds: Annotated[
         list[str] | None,
         _setting(
@@ -81,7 +85,8 @@ class Training:
         needed = [*self.target, *dict(others), *(self.categorical or ())]
         table = read_whole(path, encoding, needed, answered_by_row=False)
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
-        data = prepare(*columns, categorical=self.categorical or (), target_means=target_means)
+        time = None if self.time == "none" else self.time
+        data = prepare(*columns, categorical=self.categorical or (), target_means=target_means, time=time)
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
         terminal.say(f"Using {len(data.targets):,} of {counted(len(table), 'row')}.", quiet)
         for line in terminal.aligned(described):

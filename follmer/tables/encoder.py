@@ -36,6 +36,7 @@ class Numeric:
     spread: float
     flag_missing: bool = False
     periods: tuple[float, ...] = ()  # each adds sin then cos of 2π·x/period, both 0 unless x is finite
+    near: tuple[float, float] = (-ABSURD, ABSURD)  # an x beyond these is far outside the training rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +111,8 @@ class Encoder:
     categorical: tuple[Categorical, ...]
     names: tuple[str, ...]  # every training column in order, also those left out
     named: bool = True  # False when fitted on an array, whose names are made up
+    time: str | None = None  # the numeric column that orders the rows
+    group: str | None = None  # the column that gave the fit's groups, if it had a name
 
     @cached_property
     def width(self) -> int:
@@ -165,6 +168,7 @@ class Encoder:
         for column in self.numeric:
             parts: list[str] = ["yes/no" if column.kind == "boolean" else column.kind]
             parts += [f"{name} cycle" for name, period in CYCLES.items() if period in column.periods]
+            parts += ["time"] * (column.name == self.time)
             parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
             read[column.name] = ", ".join(parts)
         return [(name, read.get(name, "left out: an id")) for name in self.names]
@@ -190,6 +194,11 @@ class Encoder:
         scaled = np.subtract(numbers, centre, order="C")
         scaled /= spread
         out[:, : len(centre)] = scaled
+        middle, radius = self._near
+        if (far := np.abs(scaled - middle) > radius).any():
+            far &= np.abs(numbers) < ABSURD  # those have a notice of their own
+            for at in np.flatnonzero(far.any(axis=0)):
+                notices.far(self.numeric[at].name, first_row + np.flatnonzero(far[:, at]))
         if self._ordinary and np.maximum.reduce(np.abs(out[:, : len(centre)]), None, initial=0) < 4:
             return
         numbers = np.ascontiguousarray(numbers, np.float64)
@@ -220,6 +229,13 @@ class Encoder:
             column.flag_missing or column.periods or abs(column.centre) + 4 * column.spread >= ABSURD
             for column in self.numeric
         )
+
+    @cached_property
+    def _near(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and half the length of each column's `near`, scaled."""
+        centre, spread = self._vectors[:2]
+        low, high = (np.array([column.near for column in self.numeric]).T - centre) / spread
+        return (low + high) / 2, (high - low) / 2
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, ...]:

@@ -1,12 +1,15 @@
 """Learning how to encode one column from its training rows."""
 
 import re
+from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 
 from follmer.errors import FollmerError
 from follmer.tables.cells import Kind
-from follmer.tables.encoder import CYCLES, Categorical, Numeric, squash
+from follmer.tables.encoder import CYCLES, Categorical, Encoder, Numeric, squash
+from follmer.tables.frames import find_columns
 from follmer.tables.limits import ABSURD, MAX_CATEGORIES
 
 ONE_HOT_LEVELS = 32
@@ -14,6 +17,10 @@ ONE_HOT_LEVELS_ALONE = 256  # where no target means stand in for the rarer level
 _ENCODED_TARGETS = 8
 _FOLDS = 10
 _SAMPLE = 50_000
+# A value is far outside once it passes the range by a share of it, and by a multiple of the room that the
+# outermost values take up, so that a long tail's next record is not. A time may pass it by more.
+_FAR_SHARE, _FAR_TIME_SHARE = 0.1, 0.4
+_FAR_TAILS, _TAIL_ROWS = 2.0, 10
 _FEW_ROWS = 20  # so few values can all differ by chance
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|(row|record|serial)[\W_]?(id|no|num|number)?"
@@ -52,8 +59,46 @@ def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
 
 def learn_numeric(name: str, kind: Kind, values: np.ndarray) -> Numeric:
     centre, spread = centre_and_spread(values)
-    periods = _periods(values[np.abs(values) < ABSURD]) if kind == "date" and spread < np.inf else ()
-    return Numeric(name, kind, centre, spread, bool(np.isnan(values).any()), periods)
+    column = Numeric(name, kind, centre, spread, bool(np.isnan(values).any()))
+    if spread == np.inf:
+        return column
+    values = values[np.abs(values) < ABSURD]
+    return replace(column, periods=_periods(values) if kind == "date" else (), near=_near(values))
+
+
+def _near(values: np.ndarray) -> tuple[float, float]:
+    tail = min(_TAIL_ROWS, len(values) // 2)
+    places = [0, tail, -1 - tail, -1]
+    low, inner_low, inner_high, high = np.partition(values, places)[places].tolist()
+    least = _FAR_SHARE * (high - low)
+    low -= max(least, _FAR_TAILS * (inner_low - low))
+    high += max(least, _FAR_TAILS * (high - inner_high))
+    return max(low, -ABSURD), min(high, ABSURD)
+
+
+def with_time(encoder: Encoder, time: str | int | None) -> Encoder:
+    """The encoder with its time column: the one named or placed by `time`, or for "auto" a lone date."""
+    varied = {column.name: column for column in encoder.numeric if column.spread < np.inf}
+    if time is None:
+        return encoder
+    if isinstance(time, str) and time == "auto":
+        dates = [name for name, column in varied.items() if column.kind == "date"]
+        if len(dates) != 1:
+            return encoder
+        name = dates[0]
+    elif isinstance(time, str):
+        name = encoder.names[find_columns(encoder.names, [time])[0]]
+    elif isinstance(time, Integral) and not isinstance(time, bool) and 0 <= time < len(encoder.names):
+        name = encoder.names[time]
+    else:
+        raise FollmerError(f'time must be "auto", None, or the name or position of a column, not {time!r}.')
+    if name not in varied:
+        raise FollmerError(f"The time column {name!r} must hold dates or numbers that are not all the same.")
+    low, high = varied[name].near
+    margin = (_FAR_TIME_SHARE - _FAR_SHARE) * (high - low)
+    timed = replace(varied[name], near=(max(low - margin, -ABSURD), min(high + margin, ABSURD)))
+    numeric = tuple(timed if column.name == name else column for column in encoder.numeric)
+    return replace(encoder, numeric=numeric, time=name)
 
 
 def _periods(seconds: np.ndarray) -> tuple[float, ...]:
@@ -90,7 +135,8 @@ def learn_categorical(
     if len(order) <= ONE_HOT_LEVELS or not target_means:
         table[-1] = counts[:indicators] / len(codes)  # all zeros would be a row unlike any in training
     else:
-        log_count = np.log(np.append(counts, counts.min()))
+        # A shade rarer than the rarest, so that an unseen level can be told from its features.
+        log_count = np.log(np.append(counts, 0.99 * counts.min()))
         log_count = squash((log_count - log_count[levels].mean()) / max(log_count[levels].std(), 1))
         units = np.arange(len(codes)) if groups is None else groups
         folds = np.random.default_rng(0).permutation(units.max() + 1)[units] % _FOLDS

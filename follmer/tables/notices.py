@@ -9,6 +9,7 @@ from follmer.phrases import SHOWN, counted, listed, named_rows, quoted
 _ABSURD = (
     "is infinite or beyond 1e30 in {}. It is treated as an extreme value there, and no other row is affected."
 )
+_FAR = "lies far outside its training range in {1} ({0}). The answers there are extrapolated."
 _MISSING = "is missing in {}, but never was in training. It is treated as a typical value there."
 
 
@@ -27,6 +28,9 @@ class Notices:
 
     def absurd(self, column: str, rows: np.ndarray) -> None:
         self._note(_ABSURD, column, rows)
+
+    def far(self, column: str, rows: np.ndarray) -> None:
+        self._note(_FAR, column, rows)
 
     def missing(self, column: str, rows: np.ndarray) -> None:
         self._note(_MISSING, column, rows)
@@ -51,6 +55,6 @@ class Notices:
             f"{listed([quoted(value) for value in values])}). It is treated as an average category."
             for name, (count, values) in self._unseen.items()
         ] + [
-            f"Column {name!r} {message.format(named_rows(rows, count))}"
+            f"Column {name!r} {message.format(named_rows(rows, count), counted(count, 'row'))}"
             for (message, name), (count, rows) in self._odd.items()
         ]

@@ -16,7 +16,8 @@ def to_state(encoder: Encoder) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     numeric = [
         # JSON has no infinity, so a constant column's spread is null.
         asdict(column)
-        | {"periods": list(column.periods), "spread": None if column.spread == np.inf else column.spread}
+        | {"periods": list(column.periods), "near": list(column.near)}
+        | {"spread": None if column.spread == np.inf else column.spread}
         for column in encoder.numeric
     ]
     categorical = [{"name": column.name, "levels": list(column.levels)} for column in encoder.categorical]
@@ -25,6 +26,8 @@ def to_state(encoder: Encoder) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "named": encoder.named,
         "numeric": numeric,
         "categorical": categorical,
+        "time": encoder.time,
+        "group": encoder.group,
     }
     return meta, {f"category{at}": column.table for at, column in enumerate(encoder.categorical)}
 
@@ -42,7 +45,10 @@ def from_state(meta: Any, arrays: Any) -> Encoder:
     _require(len(set(used)) == len(used) and set(used) <= set(names), "names")
     order = {name: at for at, name in enumerate(names)}
     _require(list(numeric) == sorted(numeric, key=lambda column: order[column.name]), "order")
-    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool))
+    time, group = meta.get("time"), meta.get("group")
+    _require(time is None or time in used[: len(numeric)], "time")
+    _require(group is None or _texts({"group": [group]}, "group", 1) == (group,), "group")
+    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool), time, group)
     _require(encoder.width <= MAX_WIDTH, "width")
     return encoder
 
@@ -80,6 +86,8 @@ def _numeric(entry: Any) -> Numeric:
     _require(abs(centre) <= ABSURD, "centre")
     _require(spread is None or 0 < spread <= 2 * ABSURD, "spread")
     _require(all(type(period) in (float, int) and 1 <= period <= ABSURD for period in periods), "periods")
+    near = _items(entry, "near", 2) if "near" in entry else [-ABSURD, ABSURD]
+    _require(len(near) == 2 and all(type(end) in (float, int) and abs(end) <= ABSURD for end in near), "near")
     return Numeric(
         _field(entry, "name", str),
         kind,
@@ -87,6 +95,7 @@ def _numeric(entry: Any) -> Numeric:
         np.inf if spread is None else float(spread),
         _field(entry, "flag_missing", bool),
         tuple(map(float, periods)),
+        (float(near[0]), float(near[1])),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from follmer.errors import FollmerError
 from follmer.phrases import counted, named_rows
 from follmer.tables import cells, learning
+from follmer.tables.copies import find_copies, merge_copies
 from follmer.tables.encoder import Encoder, Numeric
 from follmer.tables.frames import Column, Frame, as_frame, check_distinct, find_columns, is_one_column
 from follmer.tables.limits import ABSURD, MAX_WIDTH
@@ -43,11 +44,14 @@ def prepare(
     groups: Any = None,
     categorical: Sequence[str | int] = (),
     target_means: bool = True,
+    time: str | int | None = "auto",
 ) -> TrainingSet:
     """Fit an encoder, and encode the rows that have every target and a weight above zero.
 
     `categorical` gives columns, by name or position, that hold categories though they may look like numbers.
     Without `target_means` no feature depends on `y`, as a bootstrap needs: its replicates share them.
+    `time` is the column that orders the rows; "auto" takes a lone date column. Copies of a row become one
+    row that has their total weight.
     """
     frame, responses = as_frame(X), _responses(y)
     check_distinct(frame.names)
@@ -67,10 +71,23 @@ def prepare(
         used &= weights > 0
     rows = slice(None) if used.all() else np.flatnonzero(used)
     targets, weights = targets[rows], None if weights is None else weights[rows]
-    groups = None if groups is None else _groups(_one_column(groups, "groups", frame.rows), rows)
-    encoder, features = _fit(
-        frame, _declared(frame, categorical), rows, targets, weights, groups, target_means, notices
-    )
+    grouping = None if groups is None else _one_column(groups, "groups", frame.rows)
+    group_name = grouping.name.strip() if grouping and as_frame(groups, allow_flat=True).named else None
+    declared = _declared(frame, categorical)
+
+    def fitted(rows: slice | np.ndarray, heard: list[str]) -> tuple[Encoder, np.ndarray, Any, Any]:
+        groups = None if grouping is None else _groups(grouping, rows)
+        return *_fit(frame, declared, rows, targets, weights, groups, target_means, heard), groups
+
+    encoder, features, levels, groups = fitted(rows, heard := [])
+    first = find_copies(features[:, : len(encoder.numeric)], levels, targets)
+    if first is not None:
+        kept, weights = merge_copies(first, weights)
+        targets = targets[kept]
+        heard = [f"Merged {counted(len(first) - len(kept), 'row')} into the rows that they are copies of."]
+        encoder, features, _, groups = fitted(np.flatnonzero(used)[kept], heard)
+    notices += heard
+    encoder = replace(learning.with_time(encoder, time), group=group_name)
     names = tuple(name.strip() for name in responses.names)
     return TrainingSet(
         encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices
@@ -228,7 +245,8 @@ def _fit(
     groups: np.ndarray | None,
     target_means: bool,
     notices: list[str],
-) -> tuple[Encoder, np.ndarray]:
+) -> tuple[Encoder, np.ndarray, list[np.ndarray]]:
+    """The encoder, the features, and each categorical column's levels."""
     numeric: list[Numeric] = []
     categories, odd = [], Notices()
     numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
@@ -263,4 +281,4 @@ def _fit(
     for (fitted, place), (_, levels, held_out) in zip(encoder.category_places(), categories, strict=True):
         features[:, place] = fitted.table[levels]
         features[:, place.stop - held_out.shape[1] : place.stop] = held_out
-    return encoder, features
+    return encoder, features, [levels for _, levels, _ in categories]

@@ -102,7 +102,7 @@ def test_describe():
         ("children", "number"),
         ("smoker", "yes/no"),
         ("country", "category, 4 levels"),
-        ("seen", "date, week cycle, year cycle"),
+        ("seen", "date, week cycle, year cycle, time"),
         ("one", "number, constant"),
         ("id", "left out: an id"),
     ]

@@ -75,7 +75,7 @@ def test_target_means_do_not_leak_into_training_rows():
 
 def test_target_means_do_not_leak_within_a_group():
     X, _, y = shops(3_000, 1_000, 0)
-    twins, y = pd.concat([X, X]), np.tile(y, 2)
+    twins, y = pd.concat([X, X]), np.tile(y, 2) + np.random.default_rng(1).normal(0, 0.2, 6_000)
     assert np.corrcoef(prepare(twins, y).features[:, -1], y)[0, 1] > 0.2
     assert (
         abs(np.corrcoef(prepare(twins, y, groups=np.tile(range(3_000), 2)).features[:, -1], y)[0, 1]) < 0.06
