@@ -13,6 +13,8 @@ from follmer.images.sampling import gathered, image_chunks
 # See `Probe.distance`. An image that is slightly off is still a plausible one, so this is far looser than a
 # table's limit.
 ERROR_LIMIT = 0.1
+# But where a channel has this few levels, one wrong pixel shows as a speck.
+_COARSE_LEVELS, _COARSE_LIMIT = 8, 0.01
 _EVALUATIONS = (4, 6, 8, 10, 12, 16, 20)
 _FINE_STEPS = 32
 _PROBE_DRAWS, _PROBE_ROWS, _PROBE_VALUES = 4, (2, 16), 1 << 16
@@ -26,7 +28,7 @@ class Probe:
         self.given, self.seed = given[np.random.default_rng(seed).integers(len(given), size=count)], seed
         self.options = Options(backend="cpu" if device == "cpu" else "torch")
         self.truth = self._images(_solved_by(model, "midpoint", _FINE_STEPS, False))
-        self.spread = np.sqrt(self.truth.var(axis=1, ddof=1).mean()) + 1e-30
+        self.spread = float(np.sqrt(self.truth.var(axis=1, ddof=1).mean())) + 1e-30
 
     def distance(self, model: ImageModel) -> float:
         """An image's root mean square error, on average, over the spread of the images of one condition."""
@@ -34,14 +36,15 @@ class Probe:
 
     def _images(self, model: ImageModel) -> np.ndarray:
         chunks = image_chunks(model, self.given, _PROBE_DRAWS, self.seed, self.options)
-        return gathered(model, len(self.given), _PROBE_DRAWS, chunks).reshape(
-            len(self.given), _PROBE_DRAWS, -1
-        )
+        images = gathered(model, len(self.given), _PROBE_DRAWS, chunks).reshape(-1, model.shape[2])
+        return model.response.standardised(images).reshape(len(self.given), _PROBE_DRAWS, -1)
 
 
 def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) -> Solver:
     """The cheapest solver within the limit on some of these rows, or else the best of 20 evaluations."""
     probe = Probe(model, given, seed, device)
+    coarse = any(1 < len(levels) <= _COARSE_LEVELS for levels in model.response.levels)
+    limit = _COARSE_LIMIT if coarse else ERROR_LIMIT
 
     def measured(name: str, steps: int, half_precision: bool) -> Solver:
         trial = _solved_by(model, name, steps, half_precision)
@@ -50,10 +53,10 @@ def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) 
     for evaluations in _EVALUATIONS:
         choices = second_order_solvers(evaluations)
         best = min((measured(*choice, False) for choice in choices), key=lambda solver: solver.error)
-        if best.error < ERROR_LIMIT:
+        if best.error < limit:
             break
     half_precision = measured(best.name, best.steps, True)
-    return half_precision if half_precision.error < best.error + 0.1 * ERROR_LIMIT else best
+    return half_precision if half_precision.error < best.error + 0.1 * limit else best
 
 
 def _solved_by(model: ImageModel, name: str, steps: int, half_precision: bool) -> ImageModel:

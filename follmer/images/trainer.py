@@ -12,6 +12,7 @@ import torch
 
 from follmer.atomic import atomic_write
 from follmer.images.field import Field
+from follmer.images.muon import Muon
 from follmer.images.unet import UNet
 from follmer.kernels.module import mixed_precision
 from follmer.kernels.training_spec import BETA_1, BETA_2, Member
@@ -45,7 +46,7 @@ class ModuleTrainer:
         self.device, self.half_precision, self.checkpoint = device, half_precision, checkpoint
         self.field = copy.deepcopy(start).to(device).train()
         self.averaged, self.best = (copy.deepcopy(self.field).eval() for _ in range(2))
-        self.optimisers = _optimisers(self.field.network)
+        self.optimisers = _optimisers(self.field.network, half_precision)
         self.losses: list[float] = []
         self.rounds, self.remembered = 0, 0
         self._resume()
@@ -120,11 +121,11 @@ class ModuleTrainer:
                 part.load_state_dict(state)
 
 
-def _optimisers(network: torch.nn.Module) -> list[torch.optim.Optimizer]:
+def _optimisers(network: torch.nn.Module, half_precision: bool) -> list[torch.optim.Optimizer]:
     """Muon for the U-Net's inner layers, and AdamW for all else."""
     inner = network.inner_matrices() if isinstance(network, UNet) else []
     rest = [part for part in network.parameters() if not any(part is matrix for matrix in inner)]
     adam = torch.optim.AdamW(rest, betas=(BETA_1, BETA_2), weight_decay=_DECAY)
     if not inner:
         return [adam]
-    return [adam, torch.optim.Muon(inner, weight_decay=_DECAY, adjust_lr_fn="match_rms_adamw")]
+    return [adam, Muon(inner, _DECAY, torch.bfloat16 if half_precision else torch.float32)]
