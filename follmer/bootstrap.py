@@ -3,13 +3,13 @@
 import os
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
-from follmer.estimator import FollmerRegressor
+from follmer.estimator import FollmerRegressor, Regressor
 from follmer.jobs.cluster import workers_of
 from follmer.progress import progress_bar
 from follmer.replicates import Replicates
@@ -17,7 +17,7 @@ from follmer.train.bootstrap import Plan, bootstrap_model
 from follmer.train.checkpoint import resumable_seed
 
 
-class DeepBootstrap(RegressorMixin, BaseEstimator, Replicates):
+class DeepBootstrap(Regressor, BaseEstimator, Replicates):
     """Confidence intervals for the conditional mean or a quantile. Once fitted, it is a `Replicates`.
 
     Parameters

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from follmer.engine.model import Model
@@ -16,12 +17,28 @@ from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.predictor import Predictor
 from follmer.progress import progress_bar
+from follmer.statistics.outcomes import outcomes
+from follmer.tables.by_row import row_weights
 from follmer.tables.training import TrainingSet, prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
 
 
-class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
+class Regressor(RegressorMixin):
+    """scikit-learn's regressor, with `y` read as `fit` reads it."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the conditional mean, averaged over the targets, on the rows that have every target."""
+        observed = outcomes(self._fitted(), X, y)
+        used = ~np.isnan(observed).any(axis=1)
+        if not used.any():
+            raise FollmerError("No row has a value for every target.")
+        weights = None if sample_weight is None else row_weights(X, sample_weight, used)[used]
+        predicted = self.predict(X).reshape(observed.shape)
+        return float(r2_score(observed[used], predicted[used], sample_weight=weights))
+
+
+class FollmerRegressor(Regressor, BaseEstimator, Predictor):
     """Learns the whole distribution of `y` given `X`. Once fitted, it has every method of `Predictor`.
 
     Parameters
@@ -44,8 +61,8 @@ class FollmerRegressor(RegressorMixin, BaseEstimator, Predictor):
         Used for fitting, and as the default afterwards.
     threads : int or None
         Likewise. None uses every core.
-    categorical : sequence of str or int, or None
-        Columns, by name or position, that hold categories though they look like numbers.
+    categorical : sequence of str, int or bool, or None
+        Columns, by name, position or mask, that hold categories though they look like numbers.
     time : str, int or None
         The column, by name or position, that orders the rows. Answers past its last training value widen as
         forward validation says. "auto" takes a lone date column.

@@ -97,26 +97,24 @@ class Predictor:
     def cdf(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """P(Y ≤ y): (rows,). `y` is one number, or one for each row. Several targets get marginals."""
         model, features, options = self._inputs(X, run_options)
-        return _shaped(
-            model, probabilities.cdf(model, features, thresholds(model, y, len(features)), options)
-        )
+        return _shaped(model, probabilities.cdf(model, features, thresholds(model, X, y), options))
 
     def exceedance(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """P(Y > y), as `cdf`."""
         model, features, options = self._inputs(X, run_options)
-        y = thresholds(model, y, len(features))
+        y = thresholds(model, X, y)
         return _shaped(model, probabilities.exceedance(model, features, y, options))
 
     def log_prob(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """(rows,), for one target: the log mass of a whole number, point mass or bound, else log density."""
         model, features, options = self._inputs(X, run_options)
-        found = probabilities.log_prob(model, features, thresholds(model, y, len(features)), options)
+        found = probabilities.log_prob(model, features, thresholds(model, X, y), options)
         return found if model.kind == "bootstrap" else found[0]
 
     def calibrate(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> Self:
         """Make `predict_interval` conformal, from rows that the model was not fitted on."""
         model, features, options = self._inputs(X, run_options)
-        self.model_ = intervals.calibrate(model, features, outcomes(model, y, len(features)), options)
+        self.model_ = intervals.calibrate(model, features, outcomes(model, X, y), options)
         return self
 
     def evaluate(
@@ -132,7 +130,7 @@ class Predictor:
     ) -> evaluation.Evaluation:
         """Scores on held-out rows; see the result's `summary()`. `report` names an HTML page to write."""
         model, features, options = self._inputs(X, run_options)
-        y, seed = outcomes(model, y, len(features)), resolve_seed(random_state)
+        y, seed = outcomes(model, X, y), resolve_seed(random_state)
         found = evaluation.evaluate(model, features, y, options, levels=levels, draws=n_samples, seed=seed)
         if report is not None:
             from follmer.reports import write_report

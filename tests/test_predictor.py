@@ -102,7 +102,7 @@ def test_noise_sets_the_draws(model):
         (lambda model: model.sample(X, backend="tpu"), "unknown backend"),
         (lambda model: model.predict(X, solver="rk4"), "unknown solver"),
         (lambda model: model.predict_quantiles(X, [5, 50, 95]), "give 0.05"),
-        (lambda model: model.cdf(X, Y[:5]), "a row for each row"),
+        (lambda model: model.cdf(X, Y[:5]), "X has 129, but y has 5"),
         (lambda model: model.evaluate(X, None), "None"),
     ],
 )

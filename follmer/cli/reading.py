@@ -10,9 +10,10 @@ from follmer.cli import terminal
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
 from follmer.phrases import counted
+from follmer.tables.by_row import read_targets, target_frame
 from follmer.tables.frames import find_columns
 from follmer.tables.reader import open_table
-from follmer.tables.training import numeric_targets, split_columns
+from follmer.tables.training import split_columns
 
 
 def read_whole(
@@ -41,7 +42,7 @@ def read_held_out(
             f"the model has {counted(model.targets, 'target')}, but --target names {len(names)}"
         )
     X, y, _, _ = split_columns(read_whole(path, encoding, names, answered_by_row=False), names)
-    features, outcomes = model.encoder.encode(X), numeric_targets(y)
+    features, outcomes = model.encoder.encode(X), read_targets(target_frame(X, y))
     if missing := int(np.isnan(outcomes).any(axis=1).sum()):
         terminal.warn(f"Left out {counted(missing, 'row')} with no target.")
     return features, outcomes

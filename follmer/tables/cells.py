@@ -2,17 +2,11 @@
 
 import re
 import unicodedata
-from typing import Literal
 
 import numpy as np
 
-from follmer.tables.frames import Column
+from follmer.tables.frames import Column, Kind
 
-Kind = Literal["number", "boolean", "date"]
-
-# Not "-", which is as often a zero, or part of a row of units.
-GAPS = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
-UNCOMPUTED = "#FORMULA!"  # stands for a workbook's formula that was saved without its result
 _WHOLE_DECIMAL = re.compile(r"-?\d+[.,]0+")
 _WORDS = re.compile(r"\D{4,}")
 
@@ -38,6 +32,15 @@ def numbers(column: Column, kind: Kind) -> np.ndarray:
         micro = values.astype("M8[us]")
         return np.where(np.isnat(micro), np.nan, micro.view(np.int64) / 1e6)
     return np.ascontiguousarray(values, np.float64)
+
+
+def has_zone(column: Column) -> bool:
+    """Whether a column of dates says what time zone they are in."""
+    if isinstance(column.values, np.ndarray):
+        return column.zoned
+    from follmer.tables import text
+
+    return text.has_zone(column.values)
 
 
 def distinct(column: Column) -> tuple[np.ndarray, list[str]]:

@@ -1,4 +1,4 @@
-"""Dates as people write them."""
+"""Dates, periods, times of day and durations as people write them."""
 
 import re
 from contextlib import suppress
@@ -13,6 +13,15 @@ _DATE = (
 )
 _WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 DATE_LIKE = rf"(?i)^({_WEEKDAY})?(?P<date>{_DATE})(,?[ T]+(?P<time>\d.*))?$"
+ZONED = r"(?i)\d:\d\d.*(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$"
+
+# A month, a quarter or a week, which counts as its first day.
+PERIOD = (
+    rf"(?i)^([12]\d{{3}}-(0[1-9]|1[0-2])|{_MONTH}[- ]\d{{4}}|\d{{4}}[- ]?Q[1-4]|Q[1-4][- ]\d{{4}}"
+    r"|\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d)$"
+)
+SEASON = r"^\d{4}-(00|1[3-9]|[2-9]\d)$"  # beside 2012-13, 2011-12 is no month
+CLOCK = r"(?i)^(?:(-?\d+) days?,? )?([-+]?)(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([AP]M)?$"
 
 # Only slashes and dashes leave the order open; with dots, the day comes first.
 _OVER_12 = r"(1[3-9]|2\d|3[01])"
@@ -44,8 +53,28 @@ def _iso_time(text: str) -> str:
     return f"{int(hour):02}:{rest}"
 
 
+def _first_day(period: str) -> str:
+    if "/" in period:
+        return period.partition("/")[0]
+    year = max(re.findall(r"\d+", period), key=len)
+    if quarter := re.search(r"(?i)Q(\d)", period):
+        return f"{year}-{3 * int(quarter[1]) - 2}-1"
+    return f"{period}-1" if period.startswith(year) else f"1 {period}"
+
+
+def clock_seconds(text: str) -> float | None:
+    """A time of day or a duration, such as 9:30, 9:30:05 PM or 2 days 09:30:05. None for other text."""
+    if not (parts := re.match(CLOCK, text)):
+        return None
+    days, sign, hours, minutes, seconds, half = parts.groups()
+    hour = int(hours) % 12 + 12 * (half.upper() == "PM") if half else int(hours)
+    clock = 3600 * hour + 60 * int(minutes) + float(seconds or 0)
+    return 86_400 * int(days or 0) + (-clock if sign == "-" else clock)
+
+
 def epoch_seconds(text: str, day_first: bool) -> float | None:
     """None if `text` is no date. A time without a zone is taken as UTC."""
+    text = _first_day(text) if re.match(PERIOD, text) else text
     if parts := re.match(DATE_LIKE, text):
         with suppress(ValueError):
             date, time = _iso_date(parts["date"], day_first), _iso_time(parts["time"] or "0:00")

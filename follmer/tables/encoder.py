@@ -13,8 +13,9 @@ import numpy as np
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.phrases import counted, named_rows
 from follmer.tables import cells
-from follmer.tables.frames import Frame, as_frame, find_columns, folded
+from follmer.tables.frames import GAPS, Column, Frame, Kind, as_frame
 from follmer.tables.limits import ABSURD
+from follmer.tables.matching import match_columns
 from follmer.tables.notices import Notices
 
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
@@ -31,12 +32,13 @@ class Numeric:
     """
 
     name: str
-    kind: cells.Kind
+    kind: Kind
     centre: float
     spread: float
     flag_missing: bool = False
     periods: tuple[float, ...] = ()  # each adds sin then cos of 2π·x/period, both 0 unless x is finite
     near: tuple[float, float] = (-ABSURD, ABSURD)  # an x beyond these is far outside the training rows
+    zoned: bool | None = None  # whether the training dates had a time zone, where that is known
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Categorical:
     @cached_property
     def _loose(self) -> dict[str, int]:
         # Where training had empty cells and no level NA, a query's NA is how its program writes them.
-        gaps = dict.fromkeys(cells.GAPS, self._exact[""]) if "" in self._exact else {}
+        gaps = dict.fromkeys(GAPS, self._exact[""]) if "" in self._exact else {}
         return gaps | {cells.label_key(level).casefold(): row for level, row in reversed(self._exact.items())}
 
     def rows_for(self, labels: Sequence[str]) -> np.ndarray:
@@ -78,6 +80,15 @@ def _check_yes_or_no(name: str, values: np.ndarray, first_row: int) -> None:
     if len(bad := np.flatnonzero((values != 0) & (values != 1) & ~np.isnan(values))):
         where = named_rows(bad[:1] + first_row)
         raise FollmerError(f"Column {name!r}, {where}: {values[bad[0]]:g} is neither yes (1) nor no (0).")
+
+
+def _check_zone(given: Column, zoned: bool) -> None:
+    if cells.has_zone(given) != zoned:
+        now, then = ("no", "one") if zoned else ("a", "none")
+        raise FollmerError(
+            f"Column {given.name!r} has {now} time zone, but had {then} in training. "
+            + ("Add the zone that its times are in." if zoned else "Give local times, as training did.")
+        )
 
 
 def _warn(notices: Notices) -> None:
@@ -113,6 +124,7 @@ class Encoder:
     named: bool = True  # False when fitted on an array, whose names are made up
     time: str | None = None  # the numeric column that orders the rows
     group: str | None = None  # the column that gave the fit's groups, if it had a name
+    empty: tuple[str, ...] = ()  # the columns that were left out for holding nothing
 
     @cached_property
     def width(self) -> int:
@@ -171,6 +183,7 @@ class Encoder:
             parts += ["time"] * (column.name == self.time)
             parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
             read[column.name] = ", ".join(parts)
+        read |= dict.fromkeys(self.empty, "left out: empty")
         return [(name, read.get(name, "left out: an id")) for name in self.names]
 
     def category_places(self) -> Iterator[tuple[Categorical, slice]]:
@@ -267,18 +280,16 @@ class Encoder:
                 raise FollmerError(
                     f"Column {given.name!r} holds {cells.kind_of(given)}s, but {column.kind}s in training."
                 )
+            if column.zoned is not None and not mixed_up and not np.isnan(numbers[:, at]).all():
+                _check_zone(given, column.zoned)
             if column.kind == "boolean" and frame.named:
                 _check_yes_or_no(given.name, numbers[:, at], first_row)
         return numbers, [cells.labels(column) for column in columns]
 
     def _positions(self, frame: Frame) -> list[int]:
-        used = self.used
-        if frame.named and (self.named or not set(used).isdisjoint(map(folded, frame.names))):
-            return find_columns(frame.names, used, others=self.names)
-        if len(frame.names) != len(self.names):
+        if (positions := match_columns(frame, self.names, self.named, self.used)) is None:
             raise FollmerError(
                 f"X has {len(frame.names)} features, but follmer is expecting {len(self.names)} features "
                 "as input. Columns without names are matched by position."
             )
-        position_of = {name: at for at, name in enumerate(self.names)}
-        return [position_of[name] for name in used]
+        return positions

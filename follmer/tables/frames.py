@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,6 +21,12 @@ from follmer.tables.notices import Notices
 POSITIONAL = b"follmer.positional"
 DECIMAL_COMMA = b"follmer.decimal_comma"
 
+Kind = Literal["number", "boolean", "date"]
+
+# Not "-", which is as often a zero, or part of a row of units.
+GAPS = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
+UNCOMPUTED = "#FORMULA!"  # stands for a workbook's formula that was saved without its result
+
 
 @dataclass(frozen=True)
 class Column:
@@ -30,6 +36,7 @@ class Column:
     decimal_comma: bool = False  # its file writes decimals that way
     first_row: int = 0  # for messages
     notices: Notices = field(default_factory=Notices)  # what earlier batches have shown
+    zoned: bool = False  # its source's own type has a time zone
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,18 @@ class Frame:
     named: bool  # False when the source has no names, and `names` are made up
     source: Callable[[int], Any]
     decimal_comma: bool = False
+    numbered: bool = False  # a data frame with the labels 0, 1, 2..., which may be names or positions
+    integer_labels: frozenset[int] = frozenset()  # those of its names that are integers in the source
+    index: Any = None  # pandas' row labels
 
     def column(self, position: int, first_row: int = 0, notices: Notices | None = None) -> Column:
         """Converted only now, so that a column which nobody asks for may hold anything."""
         name = self.names[position].strip()
-        values, declared = _plain_values(self.source(position), name)
-        return Column(name, values, declared, self.decimal_comma, first_row, notices or Notices())
+        source = self.source(position)
+        values, declared = _plain_values(source, name)
+        return Column(
+            name, values, declared, self.decimal_comma, first_row, notices or Notices(), _has_zone(source)
+        )
 
 
 def positional_names(count: int, stem: str = "x") -> tuple[str, ...]:
@@ -61,6 +74,28 @@ def _is(data: object, library: str, *classes: str) -> bool:
     return any(isinstance(data, getattr(sys.modules.get(library), name, ())) for name in classes)
 
 
+def _has_zone(source: Any) -> bool:
+    kind = getattr(source, "type", None) if _is(source, "pyarrow", "Array", "ChunkedArray") else None
+    kind = getattr(source, "dtype", kind)
+    kind = getattr(kind, "pyarrow_dtype", kind)
+    return (getattr(kind, "tz", None) or getattr(kind, "time_zone", None)) is not None
+
+
+def _row_labels(data: Any) -> Any:
+    return data.index if _is(data, "pandas", "Series", "DataFrame") else None
+
+
+def check_same_order(index: Any, other: Any, first: str, second: str) -> None:
+    """Rows pair by position, which cannot be meant where pandas would pair them otherwise."""
+    if index is None or other is None or index.nlevels != other.nlevels or index.equals(other):
+        return
+    if index.isin(other).all() and other.isin(index).all():
+        raise FollmerError(
+            f"{first} and {second} have the same index labels in different orders. Align them with .loc or "
+            ".sort_index(), or pass .to_numpy() to pair their rows by position."
+        )
+
+
 def is_one_column(data: Any) -> bool:
     if _is(data, "pyarrow", "Array", "ChunkedArray"):
         return True
@@ -71,14 +106,15 @@ def is_one_column(data: Any) -> bool:
 
 def as_frame(data: Any, stem: str = "x", allow_flat: bool = False) -> Frame:
     """Columns without names are called `stem`0, `stem`1...; `allow_flat` takes 1-D data as one column."""
-    frame = _frame(data, stem, allow_flat)
+    frame = data if isinstance(data, Frame) else _frame(data, stem, allow_flat)
     check_column_count(len(frame.names))
     return frame
 
 
 def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
     if _is(data, "polars", "Series") or _is(data, "pandas", "Series"):
-        return Frame((str(data.name or stem),), len(data), bool(data.name), lambda _: data)
+        name = str(data.name or stem)
+        return Frame((name,), len(data), bool(data.name), lambda _: data, index=_row_labels(data))
     if _is(data, "pyarrow", "Array", "ChunkedArray"):
         return Frame((stem,), len(data), False, lambda _: data)
     if _is(data, "pyarrow", "Table", "RecordBatch"):
@@ -90,9 +126,7 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
     if _is(data, "polars", "DataFrame"):
         return Frame(tuple(data.columns), len(data), True, data.to_series)
     if _is(data, "pandas", "DataFrame"):
-        labels = data.columns.tolist()
-        names = tuple(f"{stem}{label}" if isinstance(label, int) else str(label) for label in labels)
-        return Frame(names, len(data), labels != list(range(len(labels))), lambda at: data.iloc[:, at])
+        return _pandas_frame(data, stem)
     if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         data = {key: [row.get(key) for row in data] for key in keys}
@@ -100,7 +134,15 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
         columns = list(data.values())
         if not all(map(is_one_column, columns)) or len(set(map(len, columns))) != 1:
             raise FollmerError("A dict of columns needs a sequence of the same length under every name.")
-        return Frame(tuple(map(str, data)), len(columns[0]), True, columns.__getitem__)
+        indexes = {repr(name): at for name in data if (at := _row_labels(data[name])) is not None}
+        first = next(iter(indexes), "")
+        for name, index in indexes.items():
+            check_same_order(indexes[first], index, first, name)
+        names, rows = tuple(map(str, data)), len(columns[0])
+        integers = frozenset(name for name in data if isinstance(name, int))
+        return Frame(
+            names, rows, True, columns.__getitem__, integer_labels=integers, index=indexes.get(first)
+        )
     array = _as_array(data)
     if array.ndim == 1 and array.dtype.names:
         return _frame({name: array[name] for name in array.dtype.names}, stem, allow_flat)
@@ -114,10 +156,26 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
     return Frame(positional_names(array.shape[1], stem), len(array), False, lambda at: array[:, at])
 
 
+def _pandas_frame(data: Any, stem: str) -> Frame:
+    labels = data.columns.tolist()
+    numbered = labels == list(range(len(labels)))
+    return Frame(
+        positional_names(len(labels), stem) if numbered else tuple(map(str, labels)),
+        len(data),
+        not numbered,
+        lambda at: data.iloc[:, at],
+        numbered=numbered,
+        integer_labels=frozenset(() if numbered else (label for label in labels if isinstance(label, int))),
+        index=data.index,
+    )
+
+
 def _as_array(data: Any) -> np.ndarray:
     if hasattr(data, "toarray"):
         raise FollmerError("A sparse matrix is not supported; pass its .toarray().")
     if isinstance(data, np.ma.MaskedArray):
+        if data.dtype.kind in "mM":  # as objects, these may turn into bare counts of ticks
+            return data.filled(np.array("NaT", data.dtype))
         return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
     # Python objects stay as they are, since numpy would turn NaN beside a string into "nan".
     return np.asarray(data) if hasattr(data, "__array__") else np.array(data, dtype=object)
@@ -143,8 +201,14 @@ def _plain_values(source: Any, name: str) -> tuple[Any, bool]:
     if array.dtype.kind == "c":
         raise FollmerError(f"Complex data not supported, as in column {name!r}.")
     if array.dtype.kind == "m":
-        return array / np.timedelta64(1, "s"), False
+        return _seconds(array), False
     return array if array.dtype.kind in "biufM" else _object_values(array.tolist(), name), False
+
+
+def _seconds(durations: Any) -> Any:
+    if np.datetime_data(durations.dtype)[0] in "YM":  # these count at their average lengths
+        durations = durations.astype("m8[s]")
+    return durations / np.timedelta64(1, "s")
 
 
 def _object_values(cells: list[Any], name: str) -> Any:
@@ -163,6 +227,8 @@ def _object_values(cells: list[Any], name: str) -> Any:
 def _cell_text(cell: Any) -> str | None:
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
+    if isinstance(cell, np.timedelta64):
+        cell = _seconds(cell)
     # NaN and NaT differ from themselves; pandas' NA refuses to say.
     return None if cell is None or type(cell).__name__ == "NAType" or cell != cell else str(cell)
 

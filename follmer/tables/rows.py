@@ -10,8 +10,7 @@ from itertools import chain, islice, zip_longest
 
 from follmer.errors import FollmerError
 from follmer.phrases import counted
-from follmer.tables.cells import GAPS
-from follmer.tables.frames import check_column_count, folded
+from follmer.tables.frames import GAPS, check_column_count, folded
 from follmer.tables.text import CERTAIN_DECIMAL_COMMA
 
 HEAD_ROWS = 200  # the layout is judged from this many

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import numpy as np
 
 from follmer.errors import FollmerError
-from follmer.tables.cells import Kind
 from follmer.tables.encoder import CYCLES, Categorical, Encoder, Numeric
+from follmer.tables.frames import Kind
 from follmer.tables.limits import ABSURD, MAX_CATEGORIES, MAX_COLUMNS, MAX_WIDTH
 
 
@@ -24,6 +24,7 @@ def to_state(encoder: Encoder) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     meta = {
         "names": list(encoder.names),
         "named": encoder.named,
+        "empty": list(encoder.empty),
         "numeric": numeric,
         "categorical": categorical,
         "time": encoder.time,
@@ -48,7 +49,8 @@ def from_state(meta: Any, arrays: Any) -> Encoder:
     time, group = meta.get("time"), meta.get("group")
     _require(time is None or time in used[: len(numeric)], "time")
     _require(group is None or _texts({"group": [group]}, "group", 1) == (group,), "group")
-    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool), time, group)
+    empty = _texts({"empty": []} | meta, "empty", len(names))  # format 1 has none
+    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool), time, group, empty)
     _require(encoder.width <= MAX_WIDTH, "width")
     return encoder
 
@@ -96,6 +98,7 @@ def _numeric(entry: Any) -> Numeric:
         _field(entry, "flag_missing", bool),
         tuple(map(float, periods)),
         (float(near[0]), float(near[1])),
+        _field({"zoned": None} | entry, "zoned", bool, type(None)),
     )
 
 

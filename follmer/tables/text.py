@@ -12,8 +12,7 @@ from follmer.errors import FollmerError
 from follmer.phrases import named_rows, quoted
 from follmer.tables import dates
 from follmer.tables.arrow import from_numpy, from_strings, to_numpy
-from follmer.tables.cells import GAPS, UNCOMPUTED, Kind
-from follmer.tables.frames import Column
+from follmer.tables.frames import GAPS, UNCOMPUTED, Column, Kind
 
 _GAPS = from_strings(GAPS)
 _NULL = pa.nulls(1, pa.large_string())[0]
@@ -78,9 +77,12 @@ def kind_of(column: Column) -> Kind | None:
     sample = _tidy(_sample(column.values)).drop_null()
     if len(sample) < _SAMPLE // 2:
         sample = _sample(_tidy(column.values).drop_null())
-    if 2 * np.count_nonzero(_matches(sample, dates.DATE_LIKE)) > len(sample):
+    dated = _matches(sample, dates.DATE_LIKE)
+    if not _matches(sample, dates.SEASON).any():
+        dated |= _matches(sample, dates.PERIOD)
+    if 2 * np.count_nonzero(dated) > len(sample):
         return "date"
-    if 2 * np.count_nonzero(_matches(sample, f"{_ERROR}|{_NUMBER_LIKE}")) >= len(sample):
+    if 2 * np.count_nonzero(_matches(sample, f"{_ERROR}|{dates.CLOCK}|{_NUMBER_LIKE}")) >= len(sample):
         return "number"
     texts = sample.unique()
     if len(texts) > 20 and _matches(texts, _NUMBER_LIKE).mean() > 0.9:  # numbers, and one word in most rows
@@ -115,6 +117,8 @@ def _decimals(column: Column) -> np.ndarray:
     if not column.decimal_comma and (clean := _cast(column.values, pa.float64())) is not None:
         return to_numpy(clean)
     cells = pc.replace_substring(_tidy(column.values), "−", "-")
+    if _matches(cells.drop_null()[:1], dates.CLOCK).any():
+        return _by_distinct_text(column, dates.clock_seconds, "is not a time or a duration, as others are")
     if column.decimal_comma or (
         pc.any(pc.match_substring(cells, ",")).as_py() and _matches(cells, CERTAIN_DECIMAL_COMMA).any()
     ):
@@ -157,11 +161,20 @@ def _may_start_with_years(cells: pa.Array) -> bool:
     return len(lasts) > len(firsts) and min(lasts) >= "01" and max(lasts) <= "31"
 
 
+def has_zone(cells: pa.Array) -> bool:
+    """The first date tells, since `numbers` refuses a column in which only some have a zone."""
+    first = _tidy(cells[:64]).drop_null() or _tidy(cells).drop_null()
+    return bool(_matches(first[:1], dates.ZONED).any())
+
+
 def _dates(column: Column) -> np.ndarray:
     for zone in (None, "UTC"):
         if (clean := _cast(column.values, pa.timestamp("us", zone))) is not None:
             return to_numpy(clean.cast(pa.int64())) / 1e6
     cells = _tidy(column.values)
+    zoned = _matches(cells, dates.ZONED)
+    if zoned.any() and (bare := ~zoned & _matches(cells, dates.DATE_LIKE)).any():
+        _refuse(column, bare, "has no time zone, but others have one. Give one to all, or to none")
     known = column.notices.day_first
     if column.name not in known:
         days, months = _matches(cells, dates.DAY_FIRST).sum(), _matches(cells, dates.MONTH_FIRST).sum()

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from follmer.errors import FollmerError
-from follmer.phrases import counted, named_rows
+from follmer.phrases import counted
 from follmer.tables import cells, learning
+from follmer.tables.by_row import read_targets, row_column, row_groups, row_weights, target_frame
 from follmer.tables.copies import find_copies, merge_copies
 from follmer.tables.encoder import Encoder, Numeric
-from follmer.tables.frames import Column, Frame, as_frame, check_distinct, find_columns, is_one_column
+from follmer.tables.frames import Column, Frame, Kind, as_frame, check_distinct, find_columns, is_one_column
 from follmer.tables.limits import ABSURD, MAX_WIDTH
+from follmer.tables.matching import locate
 from follmer.tables.notices import Notices
 
 if TYPE_CHECKING:
@@ -42,41 +44,44 @@ def prepare(
     y: Any,
     sample_weight: Any = None,
     groups: Any = None,
-    categorical: Sequence[str | int] = (),
+    categorical: Any = (),
     target_means: bool = True,
     time: str | int | None = "auto",
 ) -> TrainingSet:
     """Fit an encoder, and encode the rows that have every target and a weight above zero.
 
-    `categorical` gives columns, by name or position, that hold categories though they may look like numbers.
+    `categorical` picks, by name, position or mask, columns of categories that look like numbers.
     Without `target_means` no feature depends on `y`, as a bootstrap needs: its replicates share them.
     `time` is the column that orders the rows; "auto" takes a lone date column. Copies of a row become one
     row that has their total weight.
     """
-    frame, responses = as_frame(X), _responses(y)
+    frame = as_frame(X)
+    responses = target_frame(frame, y)
     check_distinct(frame.names)
     check_distinct(responses.names)
-    _check_length("y", responses.rows, frame.rows)
     if not frame.rows:
         raise FollmerError("The table has no rows to learn from.")
-    targets = _targets(responses)
+    targets = read_targets(responses)
     _check_no_total(frame, targets)
     used = ~np.isnan(targets).any(axis=1)
     without_target = int(np.count_nonzero(~used))
     if not used.any():
         raise FollmerError(f"No row has a value for the target {', '.join(map(repr, responses.names))}.")
     notices = [f"Left out {counted(without_target, 'row')} with no target."] * (without_target > 0)
-    weights = None if sample_weight is None else _weights(sample_weight, used)
+    weights = None if sample_weight is None else row_weights(frame, sample_weight, used)
     if weights is not None:
         used &= weights > 0
     rows = slice(None) if used.all() else np.flatnonzero(used)
     targets, weights = targets[rows], None if weights is None else weights[rows]
-    grouping = None if groups is None else _one_column(groups, "groups", frame.rows)
-    group_name = grouping.name.strip() if grouping and as_frame(groups, allow_flat=True).named else None
-    declared = _declared(frame, categorical)
+    grouping = groups
+    by_name = isinstance(groups, str | int) or (
+        groups is not None and as_frame(groups, allow_flat=True).named
+    )
+    group_name = row_column(frame, groups, "groups").name if by_name else None
+    declared = set(locate(frame, categorical, "categorical"))
 
     def fitted(rows: slice | np.ndarray, heard: list[str]) -> tuple[Encoder, np.ndarray, Any, Any]:
-        groups = None if grouping is None else _groups(grouping, rows)
+        groups = None if grouping is None else row_groups(frame, grouping, rows)
         return *_fit(frame, declared, rows, targets, weights, groups, target_means, heard), groups
 
     encoder, features, levels, groups = fitted(rows, heard := [])
@@ -92,11 +97,6 @@ def prepare(
     return TrainingSet(
         encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices
     )
-
-
-def numeric_targets(y: Any) -> np.ndarray:
-    """float64 (rows, targets), with NaN for missing."""
-    return _targets(_responses(y))
 
 
 def select(table: pa.Table, names: Sequence[str]) -> pa.Table:
@@ -137,77 +137,7 @@ def split_columns(
     )
 
 
-def _check_length(what: str, length: int, rows: int) -> None:
-    if length != rows:
-        raise FollmerError(f"Inconsistent numbers of rows: X has {rows:,}, but {what} has {length:,}.")
-
-
-def _responses(y: Any) -> Frame:
-    if y is None:
-        raise FollmerError("Fitting requires y to be passed, but the target y is None.")
-    frame = as_frame(y, "y", allow_flat=True)
-    if not frame.names:
-        raise FollmerError("There is no target column.")
-    return frame
-
-
-def _targets(frame: Frame) -> np.ndarray:
-    targets = np.empty((frame.rows, len(frame.names)))
-    for position in range(len(frame.names)):
-        column = frame.column(position)
-        kind = cells.kind_of(column)
-        if kind == "date":
-            raise FollmerError(f"The target {column.name!r} holds dates, but a target must be a number.")
-        targets[:, position] = cells.numbers(column, kind or "number")
-        if len(absurd := np.flatnonzero(np.abs(targets[:, position]) >= ABSURD)):
-            raise FollmerError(
-                f"The target {column.name!r} is infinite or beyond 1e30 in {named_rows(absurd)}."
-            )
-    return targets
-
-
-def _one_column(data: Any, what: str, rows: int) -> Column:
-    frame = as_frame(data, what, allow_flat=True)
-    if len(frame.names) != 1:
-        raise FollmerError(f"{what} must be one column, but has {len(frame.names)}.")
-    _check_length(what, frame.rows, rows)
-    return frame.column(0)
-
-
-def _weights(data: Any, used: np.ndarray) -> np.ndarray:
-    if np.isscalar(data):
-        data = np.full(len(used), data)
-    column = _one_column(data, "sample_weight", len(used))
-    weights = cells.numbers(column, "number").copy()
-    if len(bad := np.flatnonzero(used & ~((weights >= 0) & (weights < ABSURD)))):
-        raise FollmerError(
-            f"The weight {column.name!r} is missing, negative or infinite in {named_rows(bad)}."
-        )
-    if not weights[used].any():
-        raise FollmerError("Every sample weight is zero; at least one must be above zero.")
-    return weights
-
-
-def _groups(column: Column, rows: slice | np.ndarray) -> np.ndarray:
-    codes, labels = cells.labels(column)
-    codes = codes[rows]
-    if "" in labels:  # rows of no group are not related to each other
-        codes = np.where(codes == labels.index(""), len(labels) + np.arange(len(codes)), codes)
-    # Numbered by first appearance, so that the folds do not depend on the type of the source.
-    _, first, codes = np.unique(codes, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[codes]
-
-
-def _declared(frame: Frame, categorical: Sequence[str | int]) -> set[int]:
-    wanted = [categorical] if isinstance(categorical, str) else list(categorical)
-    positions = [int(entry) for entry in wanted if not isinstance(entry, str)]
-    for position in positions:
-        if not 0 <= position < len(frame.names):
-            raise FollmerError(f"Categorical column {position} is not among the {len(frame.names)} columns.")
-    return {*positions, *find_columns(frame.names, [entry for entry in wanted if isinstance(entry, str)])}
-
-
-def _is_id(column: Column, kind: cells.Kind | None, rows: slice | np.ndarray) -> bool:
+def _is_id(column: Column, kind: Kind | None, rows: slice | np.ndarray) -> bool:
     """Text whose values nearly all differ, or whole numbers that do and are called an id."""
     if kind is not None and not (kind == "number" and learning.has_id_name(column.name)):
         return False
@@ -216,7 +146,7 @@ def _is_id(column: Column, kind: cells.Kind | None, rows: slice | np.ndarray) ->
     return whole and learning.is_nearly_unique(codes[rows], texts)
 
 
-def _feature_numbers(column: Column, kind: cells.Kind) -> np.ndarray:
+def _feature_numbers(column: Column, kind: Kind) -> np.ndarray:
     try:
         return cells.numbers(column, kind)
     except FollmerError as error:
@@ -249,6 +179,7 @@ def _fit(
     """The encoder, the features, and each categorical column's levels."""
     numeric: list[Numeric] = []
     categories, odd = [], Notices()
+    empty = []
     numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
     for position in range(len(frame.names)):
         column = frame.column(position)
@@ -259,6 +190,9 @@ def _fit(
             )
         elif kind is None:
             codes, labels = cells.labels(column)
+            if "" in labels and (codes[rows] == labels.index("")).all():
+                empty.append(column.name)
+                continue
             categories.append(
                 learning.learn_categorical(
                     column.name, codes[rows], labels, targets, weights, groups, target_means
@@ -268,11 +202,16 @@ def _fit(
             values = _feature_numbers(column, kind)
             if len(absurd := np.flatnonzero(np.abs(values) >= ABSURD)):
                 odd.absurd(column.name, absurd)
-            numbers[:, len(numeric)] = values = values[rows]
-            numeric.append(learning.learn_numeric(column.name, kind, values))
+            if np.isnan(values := values[rows]).all():
+                empty.append(column.name)
+                continue
+            numbers[:, len(numeric)] = values
+            zoned = cells.has_zone(column) if kind == "date" else None
+            numeric.append(replace(learning.learn_numeric(column.name, kind, values), zoned=zoned))
     notices += odd.messages()
     names = tuple(name.strip() for name in frame.names)
-    encoder = Encoder(tuple(numeric), tuple(column for column, _, _ in categories), names, frame.named)
+    categorical = tuple(column for column, _, _ in categories)
+    encoder = Encoder(tuple(numeric), categorical, names, frame.named, empty=tuple(empty))
     if encoder.width > MAX_WIDTH:
         raise FollmerError(
             f"The columns encode as {encoder.width:,} features, and the limit is {MAX_WIDTH:,}."

@@ -9,7 +9,7 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from follmer.errors import FollmerError
-from follmer.tables.cells import UNCOMPUTED
+from follmer.tables.frames import UNCOMPUTED
 from follmer.tables.rows import HEAD_ROWS, Row
 
 

@@ -76,7 +76,6 @@ SOURCES = {
     "text": lambda frame: frame.astype("string"),
     "objects": lambda frame: frame.astype(object),
     "category": lambda frame: frame.astype({"country": pd.CategoricalDtype(["FR", "NA", "unused", "DE"])}),
-    "zoned": lambda frame: frame.assign(seen=frame.seen.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
     "polars": pl.from_pandas,
     "polars category": lambda frame: pl.from_pandas(frame).cast({"country": pl.Categorical}),
     "arrow": pa.Table.from_pandas,

@@ -19,7 +19,8 @@ def read(cells):
         ([" 1 ", "+2.", "-.5e1", "−3", "3.0"], "number", [1, 2, -5, -3, 3]),
         (["1", "n/a", "NA", "NaN", "", " ", "#N/A"], "number", [1] + [np.nan] * 6),
         (["1,5", "1,234", "-7"], "number", [1.5, 1.234, -7]),
-        (["NA", ""], "number", [np.nan, np.nan]),
+        (["9:30", "12:00:05 AM", "", "-0:01", "-1 days +23:00:00"], "number", [34200, 5, np.nan, -60, -3600]),
+        (["1970-02", "Mar 1970", "1970Q2", "Q3 1970"], "date", np.array([31, 59, 90, 181]) * 86_400),
         ([" yes", "No ", "YES", "NA"], "boolean", [1, 0, 1, np.nan]),
         (["Y", "N"], "boolean", [1, 0]),
     ],
@@ -43,7 +44,9 @@ def test_dates(pattern):
 
 
 def test_time_zones_are_converted():
-    assert read(["1970-01-01T02:00:00+01:00", "1970-01-01 00:30"])[1].tolist() == [3600, 1800]
+    assert read(["1970-01-01T02:00:00+01:00", "1970-01-01 00:30 UTC"])[1].tolist() == [3600, 1800]
+    with pytest.raises(FollmerError, match="row 2: '1970-01-01 00:30' has no time zone, but others"):
+        read(["1970-01-01T02:00:00+01:00", "1970-01-01 00:30"])
 
 
 def test_the_order_of_day_and_month_carries_over_to_later_batches():
@@ -116,6 +119,7 @@ def test_one_bad_cell_among_many_is_found():
         ["NA", "NO", "DE"],
         ["yes", "no", "maybe"],
         ["F", "M"],
+        ["2010-11", "2011-12", "2012-13"],
         ["36 months", "60 months"],
         [f"Store {n}" for n in range(30)] * 2,
         [f"{n}{seat}" for n in range(9) for seat in "ABC"] * 2,

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 from follmer.errors import FollmerError
+from follmer.tables.by_row import read_targets, target_frame
 from follmer.tables.limits import MAX_CATEGORIES, MAX_COLUMNS
-from follmer.tables.training import numeric_targets, prepare, select, split_columns
+from follmer.tables.training import prepare, select, split_columns
 
 
 def encoded(values):
@@ -121,8 +122,10 @@ def test_target_names(y, names, flat):
     assert (training.target_names, training.flat) == (names, flat)
 
 
-def test_numeric_targets_keep_gaps():
-    np.testing.assert_array_equal(numeric_targets(["1.5", "NA", None]), [[1.5], [np.nan], [np.nan]])
+def test_targets_keep_gaps():
+    np.testing.assert_array_equal(
+        read_targets(target_frame(np.eye(3), ["1.5", "NA", None])), [[1.5], [np.nan], [np.nan]]
+    )
 
 
 @pytest.mark.parametrize(
