@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:
@@ -39,6 +40,20 @@ def to_numpy(array: pa.Array, null: float = np.nan) -> np.ndarray:
         return np.empty(0, dtype)
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     return np.where(to_numpy(array.is_valid()), values, null) if array.null_count else values
+
+
+def characters(cells: pa.Array) -> np.ndarray:
+    """The bytes of a large_string array's cells, end to end."""
+    if not len(cells) or cells.buffers()[2] is None:
+        return np.empty(0, np.uint8)
+    offsets = np.frombuffer(cells.buffers()[1], np.int64)
+    return np.frombuffer(cells.buffers()[2], np.uint8)[
+        offsets[cells.offset] : offsets[cells.offset + len(cells)]
+    ]
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return to_numpy(pc.match_substring_regex(cells, pattern), False).astype(bool)
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:

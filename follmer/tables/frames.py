@@ -19,7 +19,7 @@ from follmer.tables.notices import Notices
 
 # What the reader knows about a file travels in the Arrow schema's metadata.
 POSITIONAL = b"follmer.positional"
-DECIMAL_COMMA = b"follmer.decimal_comma"
+DECIMAL_MARKS = b"follmer.decimal_marks"
 
 Kind = Literal["number", "boolean", "date"]
 
@@ -33,7 +33,7 @@ class Column:
     name: str
     values: Any  # a 1-D numpy array of booleans, numbers or datetime64, or else an Arrow array of text
     declared_category: bool = False  # its source's own type says so
-    decimal_comma: bool = False  # its file writes decimals that way
+    decimal_marks: str = ""  # those that its file is known to use: a point, a comma, both or neither
     first_row: int = 0  # for messages
     notices: Notices = field(default_factory=Notices)  # what earlier batches have shown
     zoned: bool = False  # its source's own type has a time zone
@@ -45,7 +45,7 @@ class Frame:
     rows: int
     named: bool  # False when the source has no names, and `names` are made up
     source: Callable[[int], Any]
-    decimal_comma: bool = False
+    decimal_marks: str = ""
     numbered: bool = False  # a data frame with the labels 0, 1, 2..., which may be names or positions
     integer_labels: frozenset[int] = frozenset()  # those of its names that are integers in the source
     index: Any = None  # pandas' row labels
@@ -56,7 +56,7 @@ class Frame:
         source = self.source(position)
         values, declared = _plain_values(source, name)
         return Column(
-            name, values, declared, self.decimal_comma, first_row, notices or Notices(), _has_zone(source)
+            name, values, declared, self.decimal_marks, first_row, notices or Notices(), _has_zone(source)
         )
 
 
@@ -120,7 +120,8 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
     if _is(data, "pyarrow", "Table", "RecordBatch"):
         notes = data.schema.metadata or {}
         names = tuple(data.schema.names)
-        return Frame(names, data.num_rows, POSITIONAL not in notes, data.column, DECIMAL_COMMA in notes)
+        marks = notes.get(DECIMAL_MARKS, b"").decode()
+        return Frame(names, data.num_rows, POSITIONAL not in notes, data.column, marks)
     if _is(data, "polars", "LazyFrame"):
         raise FollmerError("A lazy frame has no rows yet; pass its .collect().")
     if _is(data, "polars", "DataFrame"):

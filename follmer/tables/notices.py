@@ -19,6 +19,7 @@ class Notices:
     def __init__(self) -> None:
         # By column: once a batch has shown that days or months come first, it holds for later batches.
         self.day_first: dict[str, bool] = {}
+        self.decimal_marks: dict[str, str] = {}  # likewise
         self._unseen: dict[str, tuple[int, list[str]]] = {}
         self._odd: dict[tuple[str, str], tuple[int, list[int]]] = {}  # by message and column
 

@@ -1,7 +1,8 @@
-"""The rows of an xlsx workbook, as text."""
+"""A sheet of an xlsx workbook, as text."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice, zip_longest
 from typing import Any, BinaryIO
 
@@ -9,17 +10,60 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from follmer.errors import FollmerError
-from follmer.tables.frames import UNCOMPUTED
-from follmer.tables.rows import HEAD_ROWS, Row
+from follmer.tables.frames import UNCOMPUTED, folded
+from follmer.tables.rows import HEAD_ROWS, Row, check_width, read_head
+from follmer.tables.sources import BATCH_CELLS, Cells, Grid, by_column
 
 
-def sheet_rows(path: str) -> Iterator[Row]:
-    """From the first visible sheet that holds a table. Empty sheets and cover notes are passed over."""
+def sheet_grid(path: str, sheet: str | None, expected: Sequence[str]) -> Grid:
+    """The sheet of that name, or else the one visible sheet that holds a table."""
+    with _opened(path) as sheets:
+        title = _only_table(sheets) if sheet is None else _named(sheets, str(sheet))
+
+    def rows() -> Iterator[Row]:
+        with _opened(path) as sheets:
+            yield from _rows(next(sheet for sheet in sheets if sheet.title == title), _formulas(path, title))
+
+    def body() -> Iterator[Cells]:
+        below = (row for row in rows() if row.line > header.line)
+        while batch := list(islice(below, 1 + BATCH_CELLS // 10 // header.extent)):
+            for row in batch:
+                check_width(row, header)
+            yield by_column([row.cells for row in batch], header.extent)
+
+    header, head = read_head(rows(), expected)
+    return Grid(header, head, body, typed=True)
+
+
+def _only_table(sheets: list[Any]) -> str:
+    """Empty sheets and cover notes are passed over."""
+    likeness = {
+        sheet.title: _likeness_to_a_table(sheet) for sheet in sheets if sheet.sheet_state == "visible"
+    }
+    best = max(likeness.values())
+    titles = [title for title in likeness if likeness[title] == best]
+    if len(titles) > 1 and any(best):
+        raise FollmerError(
+            f"several sheets hold a table: {', '.join(map(repr, titles))}. Choose one with --sheet."
+        )
+    return titles[0]
+
+
+def _named(sheets: list[Any], name: str) -> str:
+    titles = [sheet.title for sheet in sheets]
+    alike = [name] if name in titles else [title for title in titles if folded(title) == folded(name)]
+    if len(alike) != 1:
+        raise FollmerError(f"it has no sheet {name!r}. Its sheets are {', '.join(map(repr, titles))}.")
+    return alike[0]
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[list[Any]]:
     try:
         with open(path, "rb") as file:
-            visible = [sheet for sheet in _sheets(file, results=True) if sheet.sheet_state == "visible"]
-            chosen = max(visible, key=_likeness_to_a_table)
-            yield from _rows(chosen, _formulas(path, chosen.title))
+            yield _sheets(file, results=True)
+    except FollmerError:
+        raise
     except Exception as error:  # a damaged workbook surfaces as zip, XML, key and type errors alike
         raise FollmerError(f"it is not a readable .xlsx workbook ({error}).") from None
 

@@ -1,9 +1,12 @@
+import bz2
 import csv
 import datetime as dt
 import gzip
 import io
+import json
 import random
 import sys
+import zipfile
 from decimal import Decimal
 
 import numpy as np
@@ -12,8 +15,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from follmer.errors import FollmerError
+from follmer.tables import delimited
 from follmer.tables.reader import open_table, read_table
 from follmer.tables.training import prepare, split_columns
 
@@ -64,7 +69,8 @@ FORMS = {
     "no last line end": CLEAN.rstrip(),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n"),
     "spaces-only rows": CLEAN.replace("\n", "\n   \n"),
-    "separators-only rows": CLEAN.replace("\n", "\n,,,,,\n , ,,,,\n"),
+    "separators-only rows at the end": CLEAN + ",,,,,\n , ,,,,\n",
+    "separator ends some lines": CLEAN.replace("3\n", "3,\n").replace("5\n", "5, ,\n"),
     "title": "Survey, spring 2024\n\n" + CLEAN,
     "title as wide as the table": "Survey, 2024, by age, sex, town, and region\n\n" + CLEAN,
     "title that quotes": '"Best" survey\n' + CLEAN,
@@ -80,6 +86,9 @@ FORMS = {
     "upper-case names": f"{HEADER.upper()}\n{BODY}",
     "3.0 for 3": f"{HEADER}\n" + BODY.replace("\n", ".0\n"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "JSON lines": "".join(json.dumps(dict(zip(NAMES, row, strict=True)), default=str) + "\n" for row in ROWS),
 }
 
 
@@ -141,7 +150,7 @@ def test_workbook(tmp_path):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Notes on the survey"])
     sheet = workbook.create_sheet()
-    for row in [["Survey"], [], NAMES, *ROWS[:9], [], *ROWS[9:]]:
+    for row in [["Survey"], [], NAMES, *ROWS, [], [None]]:
         sheet.append([None, *row])
     workbook.save(tmp_path / "t.xlsx")
     assert_is_the_clean_table(read_table(tmp_path / "t.xlsx"))
@@ -149,6 +158,46 @@ def test_workbook(tmp_path):
     workbook.save(tmp_path / "t.xlsx")
     with pytest.raises(FollmerError, match="'mass', row 2: '#DIV/0!'"):
         prepare(*split_columns(read_table(tmp_path / "t.xlsx"), ["y"]))
+
+
+@pytest.mark.parametrize("first", ["2023", "dictionary"])
+def test_a_workbook_of_several_tables_needs_its_sheet_named(tmp_path, saved, first):
+    workbook = openpyxl.Workbook()
+    workbook.active.title = first
+    for row in [NAMES, *ROWS[:5]] if first == "2023" else [["name", "meaning"], ["y", "the cost"]]:
+        workbook.active.append(row)
+    sheet = workbook.create_sheet("2024")
+    for row in [NAMES, *ROWS]:
+        sheet.append(row)
+    workbook.save(path := tmp_path / "t.xlsx")
+    assert_is_the_clean_table(read_table(path, sheet="2024"))
+    with pytest.raises(FollmerError, match=f"several sheets hold a table: '{first}', '2024'.*--sheet"):
+        read_table(path)
+    with pytest.raises(FollmerError, match=f"no sheet '2025'. Its sheets are '{first}', '2024'"):
+        read_table(path, sheet="2025")
+    with pytest.raises(FollmerError, match="no sheet '2024'"):
+        read_table(saved(CLEAN), sheet="2024")
+
+
+def test_feather(tmp_path):
+    frame = pd.DataFrame(ROWS, columns=NAMES).astype({"country": "category"})
+    feather.write_feather(frame.set_axis(np.arange(250) ** 2), tmp_path / "t.feather", chunksize=100)
+    assert_is_the_clean_table(read_table(tmp_path / "t.feather"))
+
+
+def test_json_lines_keep_their_zones(saved):
+    table = read_table(saved('{"t": "2024-01-01T09:00:00+09:00", "a": 1}\n{"a": 2.5}\n'))
+    assert table.to_pydict() == {"t": ["2024-01-01T09:00:00+09:00", None], "a": [1, 2.5]}
+
+
+@pytest.mark.parametrize(
+    ("member", "message"), [("t.csv", "zip archive, of 't.csv'"), ("content.xml", "ods")]
+)
+def test_a_zip_archive_is_no_workbook(tmp_path, member, message):
+    with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
+        archive.writestr(member, CLEAN)
+    with pytest.raises(FollmerError, match=message):
+        read_table(tmp_path / "t.zip")
 
 
 def test_npy_matches_by_position(tmp_path):
@@ -177,30 +226,45 @@ def test_a_late_decimal_comma_settles_earlier_batches_and_other_columns(saved):
     encoder = prepare({"a": [1, 2], "b": [1, 2]}, [1, 2]).encoder
     with open_table(saved("a;b\n" + "1,234;1\n" * 900 + "1;0,5\n")) as table:
         assert encoder.raw(next(table.batches(10)))[0][0].tolist() == [1.234, 1]
-    with (
-        open_table(saved("a;b\n" + "1.234;1\n" * 900 + "1;0,5\n")) as table,
-        pytest.raises(FollmerError, match=r"row 1: '1\.234' may have a thousands separator"),
-    ):
-        encoder.raw(next(table.batches(10)))
+    with open_table(saved("a;b\n" + "1.234;1\n" * 900 + "1;0,5\n")) as table:
+        assert encoder.raw(next(table.batches(10)))[0][0].tolist() == [1234, 1]
+
+
+def test_a_decimal_point_in_another_column_settles_thousands(saved):
+    table = read_table(saved('pay,rate\n"45,000",1.5\n"52,500",2\n'))
+    assert prepare(table, [1, 2]).encoder.raw(table)[0].tolist() == [[45_000, 1.5], [52_500, 2]]
+
+
+def test_a_workbooks_stored_numbers_say_nothing_of_its_text(tmp_path):
+    for cells in (["1,234", 1.5], [1.234, "0,5"]):
+        workbook = openpyxl.Workbook()
+        for row in (["a", "b"], cells, cells):
+            workbook.active.append(row)
+        workbook.save(tmp_path / "t.xlsx")
+        with pytest.raises(FollmerError, match=r"'a', row 1: .* thousands separator or a decimal mark"):
+            prepare(read_table(tmp_path / "t.xlsx"), [1, 2])
 
 
 def test_a_list_of_choices_is_no_sign_of_decimal_commas(saved):
     table = read_table(saved('choices,pay\n"1,2","45,000"\n"1,2,4","52,500"\n'))
-    with pytest.raises(FollmerError, match="'45,000' seems to have a thousands separator"):
+    with pytest.raises(FollmerError, match="'45,000' may have a thousands separator"):
         prepare(table, [1, 2], categorical=["choices"])
 
 
-@pytest.mark.parametrize("count", [9, 900])
+@pytest.mark.parametrize("count", [9, 220])
 @pytest.mark.parametrize("late", ["8,p,1", "  \n8,p,1"])
-def test_blank_rows_that_may_be_records_are_counted(saved, count, late):
-    with open_table(saved(lines(count, row2="\n2,p,1", row3=",,", row5=" , , ", row8=late))) as table:
-        assert sum(map(len, table.batches(4))) == count - 2
-        assert table.skipped.rows == 2
+def test_a_blank_record_above_others_keeps_its_place(saved, monkeypatch, count, late):
+    monkeypatch.setattr(delimited, "_BLOCK", 7)
+    text = lines(count, row1=",,", row2="\n2,p,1", row4=",,", row5=",,,", row8=late) + ",,\n , ,\n"
+    with open_table(saved(text)) as table:
+        read = pa.concat_tables(table.batches(4))["a"].to_pylist()
+        assert read == [None if row in (1, 4, 5) else str(row) for row in range(1, count + 1)]
+        assert (table.blanks.inside, table.blanks.at_the_end) == (3, 2)
 
 
 @pytest.mark.parametrize(
     ("text", "cells"),
-    [('x\n1\n\n""\n2\n', ["1", None, "2"]), ("x\n1,5\n2,5\n", ["1,5", "2,5"]), ('x\n"a,b"\n', ["a,b"])],
+    [('x\n1\n\n""\n2\n', ["1", None, None, "2"]), ("x\n1,5\n2,5\n", ["1,5", "2,5"]), ('x\n"a,b"\n', ["a,b"])],
 )
 def test_one_column(saved, text, cells):
     assert read_table(saved(text)).to_pydict() == {"x": cells}
@@ -225,12 +289,15 @@ def lines(count, **changes):
         (lines(9_000, row700='700,",1', row8000='8000,",1'), "lines 701 and 8001 each have a stray quote"),
         (lines(1_000, row700='7,p,"', row703='7,p,"'), "lines 701 and 704 each have a stray quote"),
         (lines(1_000, row700='",p,1', row703='",p,1'), "lines 701 and 704 each have a stray quote"),
-        (b"ARROW1\0\0\xff", "Feather"),
+        (b"ARROW1\0\0\xff", "Cannot read"),
+        ('[\n {"a": 1}, {"a": 2}]', "JSON array"),
+        ('{"a": [1, 2], "b": [3, 4]}', "one JSON object"),
+        (b"\xfd7zXZ\0", "xz archive"),
         (lines(1_000, row500="1,234,p,1"), "line 501 has 4 cells.*thousands separator"),
         (lines(1_000, row1000="1000,p"), "line 1001 has 2 cells"),
         ("a,b\n1,234,5\n2,345,6\n", "line 2 has 3 cells"),
         (lines(9_000).encode() + b"1,\xe9,1\n", "not UTF-8"),
-        (gzip.compress(lines(90_000).encode())[:-900], "ended"),
+        (gzip.compress(lines(90_000).encode())[:-900], "Truncated"),
         (b"PAR1\x15 cut short", "Parquet"),
         (b"PK\x03\x04 cut short", "workbook"),
         (b"\x93NUMPY\x01\x00", "Cannot read"),
@@ -278,7 +345,7 @@ def test_paths_and_names_are_only_text(tmp_path):
 
 
 def test_no_row_is_lost_or_repeated_when_a_late_line_is_untidy(saved):
-    with open_table(saved(lines(300_000, row5=",,\n5,p,1", row290000="  \n290000,p,1"))) as table:
+    with open_table(saved(lines(300_000, row5=",\n5,p,1", row290000="  \n290000,p,1"))) as table:
         assert table.names == ["a", "b", "c"] and table.rows is None
         batches = list(table.batches(7_000))
     assert max(map(len, batches)) == 7_000
@@ -286,8 +353,9 @@ def test_no_row_is_lost_or_repeated_when_a_late_line_is_untidy(saved):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_whatever_the_csv_module_writes_comes_back(saved, seed):
+def test_whatever_the_csv_module_writes_comes_back(saved, monkeypatch, seed):
     rng = random.Random(seed)
+    monkeypatch.setattr(delimited, "_BLOCK", rng.choice([40, 333, 1 << 20]))
     separator, end = rng.choice(",;\t|"), rng.choice(["\n", "\r\n", "\r"])
     awkward = [
         "007",
@@ -298,6 +366,7 @@ def test_whatever_the_csv_module_writes_comes_back(saved, seed):
         'say "hi", go',
         "two\nlines",
         "1 Elm St,\nAyr, UK",
+        'ends "\n" , "so"',
         "#1",
         "é\\",
         "NA",

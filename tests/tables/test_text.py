@@ -22,6 +22,11 @@ def read(cells):
         (["9:30", "12:00:05 AM", "", "-0:01", "-1 days +23:00:00"], "number", [34200, 5, np.nan, -60, -3600]),
         (["1970-02", "Mar 1970", "1970Q2", "Q3 1970"], "date", np.array([31, 59, 90, 181]) * 86_400),
         ([" yes", "No ", "YES", "NA"], "boolean", [1, 0, 1, np.nan]),
+        (["1,5", "1.234"], "number", [1.5, 1234]),
+        (["950", "1,230", "12,345"], "number", [950, 1230, 12_345]),
+        (["$1,234", "($2,000)", " $ -  ", "$ (5)"], "number", [1234, -2000, 0, -5]),
+        (["12%", "0", "12.3 %", "-100%"], "number", [0.12, 0, 0.123, -1]),
+        (["₹1,23,456.50", "inf"], "number", [123_456.5, np.inf]),
         (["Y", "N"], "boolean", [1, 0]),
     ],
 )
@@ -43,6 +48,22 @@ def test_dates(pattern):
     np.testing.assert_array_equal(seconds, [*(moment.timestamp() for moment in moments), np.nan])
 
 
+@pytest.mark.parametrize("dress", ["{}", "${}", "{} €", "EUR {}", "R$ {}", "{} kr"])
+@pytest.mark.parametrize("marks", [",.", ".,", " ,", "\u202f,", "'.", "\xa0."])
+def test_numbers_as_a_spreadsheet_shows_them(dress, marks):
+    rng = np.random.default_rng(0)
+    values = (rng.choice([-1, 1], 60) * 10 ** rng.uniform(-2, 9, 60)).round(2)
+    digits = [f"{abs(value):,.2f}".translate(str.maketrans(",.", marks)) for value in values]
+    cells = ["-" * int(value < 0) + dress.format(text) for value, text in zip(values, digits, strict=True)]
+    np.testing.assert_array_equal(read(cells)[1], values)
+
+
+def test_a_decimal_mark_carries_over_to_later_batches():
+    encoder, notices = prepare({"c": [0, 2000]}, [0, 1]).encoder, Notices()
+    encoder.encode({"c": ["0,5"]}, notices)
+    assert encoder.encode({"c": ["1.234"]}, notices) == encoder.encode({"c": [1234]})
+
+
 def test_time_zones_are_converted():
     assert read(["1970-01-01T02:00:00+01:00", "1970-01-01 00:30 UTC"])[1].tolist() == [3600, 1800]
     with pytest.raises(FollmerError, match="row 2: '1970-01-01 00:30' has no time zone, but others"):
@@ -62,16 +83,19 @@ def test_the_order_of_day_and_month_carries_over_to_later_batches():
         (["1", "2", "about 12"], "'c', row 3: 'about 12' is not a number"),
         (["kg", "2", "3"], "row 1: 'kg' .* units"),
         (["999", "1,234", "12,345"], "row 2: '1,234' .* thousands separator"),
-        (["1,234.5", "2,000.1"], "row 1: '1,234.5' .* thousands separator"),
-        (["1,5", "1.234"], "row 2: '1.234' .* thousands separator"),
-        (["$5", "$6.50"], r"row 1: '\$5' is not a plain number"),
+        (["1,234", "2,000"], "row 1: '1,234' .* thousands separator"),
+        (["950", "1.230"], "row 2: '1.230' .* thousands separator"),
+        (["1,5", "2.5", "1.234"], "row 3: '1.234' .* thousands separator"),
+        (["12,34,5", "1"], "row 1: '12,34,5' is not a plain number"),
+        (["$5", "€6.50"], "row 2: '€6.50' is not in the currency"),
+        (["5%", "0", "6"], "row 3: '6' is not in the currency or the per cent"),
+        (["-$-5", "6"], "row 1: .* is not a plain number"),
         *(
             ([form.format(n / 2) for n in range(50)], "row 1: .* is not a plain number")
-            for form in ("{}kg", "{} years", "EUR {}", "R$ {}", "'{}", "{}°", "{} m²")
+            for form in ("{}kg", "{} years", "'{}", "{}°", "{} m²")
         ),
         (["#DIV/0!", "#DIV/0!", "0.5"], "row 1: '#DIV/0!' is a spreadsheet error"),
         ([f"24-01-{day:02}" for day in range(1, 9)], "row 1: '24-01-01' .* day or year may be first"),
-        (["5%", "6%"], "row 1: '5%' is not a plain number"),
         ([*map(str, range(300)), *["unknown"] * 700], "row 301: 'unknown'"),
         (["01/02/2024", "03/04/2024"], "row 1: '01/02/2024' is an ambiguous date"),
         (
