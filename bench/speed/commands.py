@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 from bench.common.machine import RESULTS, save_result
 from follmer.loading import load
@@ -89,22 +89,19 @@ def pipeline(model: Path, rows: int) -> list[dict[str, float]]:
     ours, theirs = model.with_name("ours.parquet"), model.with_name("theirs.parquet")
 
     def in_memory(draws: int) -> None:
-        with duckdb.connect() as connection:
-            connection.execute("SET enable_progress_bar = false")
-            drawn = predictor.sample(connection.read_csv(str(conditions)).fetchnumpy(), draws, random_state=0)
-            table = pa.table({f"y_{at}": column for at, column in enumerate(drawn.T.copy())})
-            connection.from_arrow(table).write_parquet(str(theirs))
+        drawn = predictor.sample(csv.read_csv(conditions), draws, random_state=0)
+        pq.write_table(pa.table({f"y_{at}": column for at, column in enumerate(drawn.T.copy())}), theirs)
 
     results = []
     for draws in (1, 10):  # with few draws, reading weighs most
         jobs: dict[str, Callable[[], object]] = {
             "command": lambda draws=draws: run(*sample_command(model, conditions, draws, ours)),
-            "duckdb_and_memory": lambda draws=draws: in_memory(draws),
+            "pyarrow_in_memory": lambda draws=draws: in_memory(draws),
         }
         seconds = median_seconds(jobs, 3)
         last = [f"y_{draws - 1}"]
         np.testing.assert_array_equal(*(pq.read_table(file, columns=last)[0] for file in (ours, theirs)))
-        ratio = round(seconds["command"] / seconds["duckdb_and_memory"], 2)
+        ratio = round(seconds["command"] / seconds["pyarrow_in_memory"], 2)
         results.append({"rows": rows, "draws": draws, **seconds, "ratio": ratio})
     return results
 

@@ -7,9 +7,8 @@ from numbers import Integral
 import numpy as np
 
 from follmer.errors import FollmerError
-from follmer.tables.cells import Kind
 from follmer.tables.encoder import CYCLES, Categorical, Encoder, Numeric, squash
-from follmer.tables.frames import find_columns
+from follmer.tables.frames import Kind, find_columns
 from follmer.tables.limits import ABSURD, MAX_CATEGORIES
 
 ONE_HOT_LEVELS = 32

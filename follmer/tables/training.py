@@ -92,6 +92,7 @@ def prepare(
         heard = [f"Merged {counted(len(first) - len(kept), 'row')} into the rows that they are copies of."]
         encoder, features, _, groups = fitted(np.flatnonzero(used)[kept], heard)
     notices += heard
+    time = str(time) if isinstance(time, int) and time in frame.integer_labels else time
     encoder = replace(learning.with_time(encoder, time), group=group_name)
     names = tuple(name.strip() for name in responses.names)
     return TrainingSet(

@@ -22,7 +22,9 @@ SAVED = {
     "semicolons and decimal commas": lambda rows, path: rows.to_csv(path, index=False, sep=";", decimal=","),
     "byte-order mark and CRLF": as_text(lambda text: "\ufeff" + text.replace("\n", "\r\n")),
     "a separator ending each line": as_text(lambda text: text.replace("\n", ",\n")),
-    "a title and blank rows": as_text(lambda text: "Survey,,\n\n" + text.replace("\n0002", "\n,,\n0002")),
+    "a title and blank rows": as_text(
+        lambda text: "Survey,,\n\n" + text.replace("\n0002", "\n\n0002") + ",,\n"
+    ),
     "a title as wide as the table": as_text(lambda text: "Survey, spring, all regions\n" + text),
     "groups above the header": as_text(lambda text: "who,what,where\n" + text),
     "gzip": lambda rows, path: path.write_bytes(gzip.compress(rows.to_csv(index=False).encode())),
@@ -36,7 +38,18 @@ def test_it_gives_the_clean_files_result(follmer, how):
     SAVED[how](read_csv("rows.csv"), path := Path("it's [a] file"))
     found = follmer(SAMPLE, path)
     assert found.out == follmer(SAMPLE, "rows.csv").out
-    assert found.err.startswith("warning: Skipped 10 blank rows") if "blank" in how else not found.err
+    assert (
+        found.err.startswith("warning: Skipped 1 blank row at the end") if "blank" in how else not found.err
+    )
+
+
+def test_a_row_of_empty_cells_is_answered_in_its_place(follmer):
+    rows = read_csv("rows.csv")
+    rows.mask((rows["id"] == "00002").to_frame().to_numpy().repeat(3, 1)).to_csv("gap.csv", index=False)
+    whole, gap = (follmer(f"predict model {name}") for name in ("rows.csv", "gap.csv"))
+    pairs = zip(whole.out.splitlines(), gap.out.splitlines(), strict=True)
+    assert [line for line, (one, other) in enumerate(pairs) if one != other] == [3]
+    assert "Took 1 blank row above others for missing values" in gap.err
 
 
 @pytest.mark.parametrize("command", ["sample", "predict"])

@@ -241,7 +241,7 @@ def test_imports_stay_light(tmp_path):
 import sys, numpy as np
 from follmer.tables.training import prepare, split_columns
 prepare(np.eye(4), np.ones(4), groups=np.arange(4), categorical=[1]).encoder.encode(np.eye(4))
-assert not {"pyarrow", "duckdb"} & set(sys.modules)
+assert "pyarrow" not in sys.modules
 from follmer.tables.reader import read_table
 from follmer.tables.writer import open_output
 X, y, _, _ = split_columns(read_table("in.csv"), ["y"])
