@@ -15,10 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from follmer.kernels.gpu.device import Device, GpuSampler, Launch
+from follmer.kernels.gpu.batches import GpuSampler
+from follmer.kernels.gpu.device import Device, Launch
+from follmer.kernels.gpu.discovery import SHARED_LIMITS
 from follmer.kernels.gpu.fused import FusedFlow
 from follmer.kernels.gpu.layout import Layout
-from follmer.kernels.gpu.sampler import SHARED_LIMITS
 from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow, Network, Transform
 
 TENSOR_CORE = re.compile(r"\bHG?MMA\b")

@@ -12,7 +12,7 @@ import triton
 
 from bench.speed.gpu_resources import compile_launch, measure
 from follmer.kernels.gpu.device import Device, Launch
-from follmer.kernels.gpu.sampler import SHARED_LIMITS
+from follmer.kernels.gpu.discovery import SHARED_LIMITS
 from follmer.kernels.gpu.training.fused import FusedTrainer
 from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import Loss, Member, TrainingProblem

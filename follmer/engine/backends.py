@@ -26,7 +26,7 @@ def usable_device(backend: str) -> Any:
     """The card that this back end takes, or None. `auto` warns of one that it cannot use; `triton` fails."""
     if backend != "triton" and not (backend == "auto" and has_gpu_driver()):
         return None
-    from follmer.kernels.gpu.sampler import find_device
+    from follmer.kernels.gpu.discovery import find_device
 
     try:
         return find_device()

@@ -5,12 +5,15 @@ trajectory, and returns `u`. An element's noise slot is its place in the flatten
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 
+from follmer.kernels.graphs import LAUNCHING
 from follmer.kernels.noise import normals
 from follmer.kernels.reference import integrate
 
@@ -38,6 +41,19 @@ def mixed_precision(device: torch.device, half_precision: bool) -> torch.autocas
     """bfloat16 products. Cached casts would go stale in training, and outlive a CUDA graph's capture."""
     cached = device.type == "cpu" and not torch.is_grad_enabled()
     return torch.autocast(device.type, torch.bfloat16, enabled=half_precision, cache_enabled=cached)
+
+
+@contextmanager
+def sampling_precision(device: torch.device, half_precision: bool) -> Iterator[None]:
+    """bfloat16 products, or true float32 ones: left alone, cuDNN would round their operands to TF32."""
+    with ExitStack() as stack:
+        stack.enter_context(mixed_precision(device, half_precision))
+        if device.type == "cuda" and not half_precision:
+            stack.enter_context(LAUNCHING)  # the settings are the whole process's
+            for library in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
+                stack.callback(setattr, library, "fp32_precision", library.fp32_precision)
+                library.fp32_precision = "ieee"
+        yield
 
 
 class TorchModuleSampler:
@@ -68,7 +84,7 @@ class TorchModuleSampler:
         def field(z: torch.Tensor, t: float, sigma: float) -> torch.Tensor:
             return self.field(z, z.new_full((len(z),), t), conditions).float()
 
-        with torch.no_grad(), mixed_precision(self.device, self.half_precision):
+        with torch.no_grad(), sampling_precision(self.device, self.half_precision):
             return integrate(field, self.table, noise(0), lambda step: noise(step + 1))
 
 

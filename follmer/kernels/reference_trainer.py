@@ -8,9 +8,10 @@ import math
 import numpy as np
 import torch
 
+from follmer.kernels.graphs import repeat
 from follmer.kernels.reference import forward
 from follmer.kernels.sampling_spec import Network
-from follmer.kernels.torch_parts import normal, on_path, philox, repeat, roster, uniform
+from follmer.kernels.torch_parts import normal, on_path, philox, roster, uniform
 from follmer.kernels.training_spec import (
     BEND,
     BETA_1,

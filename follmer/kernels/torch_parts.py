@@ -1,9 +1,6 @@
-"""What training needs to stay on a torch device: the members as arrays, the noise, and repeated steps."""
+"""What training needs to stay on a torch device: the members as arrays, and the noise."""
 
-import functools
 import math
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -58,35 +55,3 @@ def on_path(
     t, sigma = angle.sin(), angle.cos()
     weight = (t if law.times_t else 1.0) / (sigma if law.over_sigma else 1.0)
     return t * y + sigma * w, t, sigma, sigma * y - t * w, weight
-
-
-def repeat(step: Callable[[], None], count: int, device: torch.device) -> None:
-    """Call `step` this often. On a GPU its launches are replayed, so all that it changes must be in place."""
-    if device.type != "cuda" or count < 2:
-        for _ in range(count):
-            step()
-        return
-    with torch.cuda.device(device):
-        graph = captured(step)
-        for _ in range(count - 1):
-            graph.replay()
-        torch.cuda.current_stream().synchronize()  # the graph's memory is freed with it
-
-
-@functools.cache
-def _side_stream(device: int, thread: int) -> torch.cuda.Stream:
-    """Kept, since cuBLAS holds on to a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
-def captured(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """Do `work` once, and return a graph that does it again."""
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device(), threading.get_ident())
-    stream.wait_stream(torch.cuda.current_stream())
-    # A first run compiles kernels and sets cuBLAS up, neither of which can be captured.
-    with torch.cuda.stream(stream):
-        work()
-    # This waits for the first run. In the default mode, another thread's allocation would break the capture.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work()
-    return graph

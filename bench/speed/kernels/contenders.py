@@ -16,7 +16,7 @@ from bench.speed.kernels.suite import SUITE
 from bench.speed.kernels.workload import Contender, rows_of
 from follmer.engine.backends import make_sampler
 from follmer.engine.options import Options
-from follmer.kernels.gpu.device import GpuSampler
+from follmer.kernels.gpu.batches import GpuSampler
 from follmer.kernels.sampling_spec import Batch, Flow
 
 _CUDA = SUITE.device == "cuda"

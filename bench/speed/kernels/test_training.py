@@ -15,7 +15,7 @@ from bench.speed.training import (
     stacked_fit,
 )
 from follmer.kernels.gpu.trainer import gpu_trainer
-from follmer.kernels.torch_parts import captured
+from follmer.kernels.graphs import captured
 
 pytestmark = pytest.mark.skipif(SUITE.backend == "cpu", reason="bench.speed.training measures the CPU")
 

@@ -6,7 +6,8 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from follmer.kernels.gpu.device import Device, DeviceBatch, Launch
+from follmer.kernels.gpu.batches import DeviceBatch
+from follmer.kernels.gpu.device import Device, Launch
 from follmer.kernels.gpu.layout import TILE, WARPS, Layout, pack, power_of_two
 from follmer.kernels.gpu.noise import INTERPRETED
 from follmer.kernels.gpu.recurrence import transform_rows

@@ -4,16 +4,18 @@ The buffers have a fixed size, so one graph serves every chunk.
 """
 
 import math
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from follmer.kernels.gpu import update
-from follmer.kernels.gpu.device import LAUNCHING, BufferLock, Device
-from follmer.kernels.module import Chunk, chunk_capacity, mixed_precision
+from follmer.kernels.gpu.device import BufferLock, Device
+from follmer.kernels.graphs import captured
+from follmer.kernels.module import Chunk, chunk_capacity, sampling_precision
 from follmer.kernels.sampling_spec import NOISE_COLUMN
-from follmer.kernels.torch_parts import captured
 
 _INTERPRETED_CAPACITY = 8  # the interpreter pays for each trajectory, used or not
 
@@ -37,9 +39,11 @@ class GpuModuleSampler:
         self.conditions = torch.zeros(self.capacity, *condition_shape, device=card.device)
         self.turns, self.graph = BufferLock(card), None
         if card.cuda:
-            # A module that copies from the host cannot be captured. Its steps are then launched one by one.
-            with card.current(), self.turns.take(), LAUNCHING, suppress(RuntimeError):
-                self.graph = captured(lambda: self._steps({}))
+            with card.current(), self.turns.take():
+                # A capture that fails can leave CUDA's allocator broken, so one that would is not begun.
+                with HostWatch() as watch:
+                    self._forward(0)
+                self.graph = None if watch.found else captured(lambda: self._steps({}))
         self.path = f"{card.name} stepped {'bfloat16' if half_precision else 'float32'}"
         self.path += ", without a graph" * (card.cuda and self.graph is None)
 
@@ -62,10 +66,35 @@ class GpuModuleSampler:
                 self.graph.replay()
             return state.z[:count].reshape(count, *self.shape).clone()
 
-    @torch.no_grad()
     def _steps(self, noise: dict[int, torch.Tensor]) -> None:
-        z = self.state.z.view(self.capacity, *self.shape)
         for index, noisy in enumerate(self.noisy):
-            with mixed_precision(self.card.device, self.half_precision):
-                u = self.field(z, self.table[index, :1].repeat(self.capacity), self.conditions)
-            update.step(self.state, u.contiguous(), self.table, index, noisy, noise.get(index + 1)).run()
+            u = self._forward(index).contiguous()
+            update.step(self.state, u, self.table, index, noisy, noise.get(index + 1)).run()
+
+    @torch.no_grad()
+    def _forward(self, index: int) -> torch.Tensor:
+        z = self.state.z.view(self.capacity, *self.shape)
+        with sampling_precision(self.card.device, self.half_precision):
+            return self.field(z, self.table[index, :1].repeat(self.capacity), self.conditions)
+
+
+class HostWatch(TorchDispatchMode):
+    """Notes whether this thread reads values on the host or moves them, which no graph can replay."""
+
+    found = False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **kwargs or {})
+        if operation is torch.ops.aten.index.Tensor:  # its shape depends on values only under a mask
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            reads = bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
+            )
+        # A CPU scalar beside GPU tensors is passed by value, unless the operation is a copy.
+        copies = operation.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.copy_)
+        tensors = [value for value in tree_leaves((args, result)) if isinstance(value, torch.Tensor)]
+        moves = len({tensor.device for tensor in tensors if copies or tensor.ndim}) > 1
+        # `torch.tensor` copies before any operation is dispatched, and then announces its result.
+        self.found |= reads or moves or (operation is torch.ops.aten.lift_fresh.default and not result.is_cpu)
+        return result

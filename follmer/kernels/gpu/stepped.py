@@ -7,12 +7,13 @@ CUDA graph serve every batch, and gives cuBLAS the same shapes, and so the same 
 import torch
 
 from follmer.kernels.gpu import update
-from follmer.kernels.gpu.device import LAUNCHING, BufferLock, Device, DeviceBatch
+from follmer.kernels.gpu.batches import DeviceBatch
+from follmer.kernels.gpu.device import BufferLock, Device
 from follmer.kernels.gpu.layout import balance
 from follmer.kernels.gpu.recurrence import transform_rows
+from follmer.kernels.graphs import captured
 from follmer.kernels.reference import forward
 from follmer.kernels.sampling_spec import NOISE_COLUMN, TIME_INPUTS, Flow
-from follmer.kernels.torch_parts import captured
 
 # Trajectories in the buffers, by the kind of device. The interpreter pays for each one, used or not.
 CAPACITY = {"cuda": 1 << 14, "cpu": 1 << 7}
@@ -87,8 +88,8 @@ class SteppedFlow:
             noise = step_noise[index] if step_noise and noisy else None
             update.step(self.state, u, self.table, index, noisy, noise).run()
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        with self.turns.take(), LAUNCHING:
+    def _capture(self) -> torch.cuda.CUDAGraph | None:
+        with self.turns.take():
             return captured(self._steps)
 
 

@@ -66,7 +66,7 @@ def trainer_resources(capability, *shape):
 
 def trainer_kernels_for_many_sizes():
     from bench.speed.gpu_resources import compile_launch
-    from follmer.kernels.gpu.sampler import INTERPRETER
+    from follmer.kernels.gpu.discovery import INTERPRETER
     from follmer.kernels.gpu.training.fused import FusedTrainer
 
     kernels = set()

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from follmer.kernels.gpu.discovery import SHARED_LIMITS
 from follmer.kernels.gpu.layout import Layout
-from follmer.kernels.gpu.sampler import SHARED_LIMITS
 from follmer.kernels.training_spec import Loss
 from tests.kernels.cases import random_flow
 from tests.kernels.gpu import compiling

@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from follmer.kernels.gpu import device, fused, stepped
+from follmer.kernels.gpu import fused, stepped, transfers
 from follmer.kernels.gpu.sampler import gpu_sampler
 from follmer.kernels.noise import normals
 from follmer.kernels.reference import ReferenceSampler
@@ -101,7 +101,7 @@ def test_given_noise_is_used_in_every_piece(path, leading, given_steps, monkeypa
     flow = random_flow(2, HIDDEN[path], 3, steps=3, stochastic=True)
     noise = leading and rng.standard_normal((*leading, 3, 3), np.float32)
     step_noise = rng.standard_normal((3, 2, 5, 3, 3), np.float32) if given_steps else None
-    monkeypatch.setattr(device, "PIECE_BYTES", 1500 if given_steps else 900)
+    monkeypatch.setattr(transfers, "PIECE_BYTES", 1500 if given_steps else 900)
     assert_matches_reference(path, flow, random_batch(flow, 5, 3, noise=noise, step_noise=step_noise))
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.kernels.gpu import sampler, trainer
+from follmer.kernels.gpu import discovery, trainer
 from follmer.kernels.sampling_spec import BackendUnavailable
 from follmer.kernels.training_spec import Loss
 from follmer.train import loop
@@ -33,7 +33,7 @@ def chosen(backend, members=2, threads=2):
 def test_where_training_runs(backend, members, threads, driver, device, on_card, monkeypatch):
     monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: driver)
     monkeypatch.setattr(
-        sampler, "find_device", lambda: replace(sampler.INTERPRETER, device=torch.device(device))
+        discovery, "find_device", lambda: replace(discovery.INTERPRETER, device=torch.device(device))
     )
     monkeypatch.setattr(trainer, "gpu_trainer", lambda *case: "the card's")
     found = chosen(backend, members, threads)

@@ -71,7 +71,7 @@ class FusedTrainer:
         """The launch that takes the steps, and the one that sums the held-out losses."""
         taken = np.arange(steps.start, steps.stop)[:, None] + 1
         arguments = self.arguments | {
-            "totals": self.best.new_empty(len(active), dtype=torch.float64),
+            "totals": self.best.new_full((len(active),), np.nan, dtype=torch.float64),
             "active": self.card.tensor(np.ascontiguousarray(active), torch.int64),
             "rates": self.card.tensor(np.ascontiguousarray(rates), torch.float32),
             "corrections": self.card.tensor(1 / (1 - np.array([BETA_1, BETA_2]) ** taken), torch.float32),
