@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -148,6 +149,8 @@ class _Bound:
     def __init__(self, session: Any, device: str) -> None:
         allocate = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type
         self.session, self.binding, self.lock = session, session.io_binding(), threading.Lock()
+        # ONNX Runtime keeps a CUDA graph with the thread that captured it, so one thread makes every call.
+        self.thread = ThreadPoolExecutor(1) if device == "cuda" else None
         self.inputs = {port.name: allocate(port.shape, np.float32, device) for port in session.get_inputs()}
         self.output = allocate(session.get_outputs()[0].shape, np.float64, device)
         for name, value in self.inputs.items():
@@ -155,6 +158,9 @@ class _Bound:
         self.binding.bind_ortvalue_output("samples", self.output)
 
     def run(self, feed: Arrays) -> np.ndarray:
+        return self._run(feed) if self.thread is None else self.thread.submit(self._run, feed).result()
+
+    def _run(self, feed: Arrays) -> np.ndarray:
         """A short chunk is padded with zeros."""
         with self.lock:
             for name, value in self.inputs.items():
@@ -176,6 +182,8 @@ def open_session(
             "CUDA was asked for, but this ONNX Runtime is built without it; "
             "run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`"
         )
+    if device == "cuda":
+        ort.preload_dlls()  # CUDA and cuDNN from pip's packages are not on the loader's path
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # its failures are reported below, once

@@ -51,8 +51,10 @@ def run_sharded(
     count = sum(1 for _ in dataset.parts(size))
 
     def missing() -> Iterator[tuple[Part, Path]]:
+        # On NFS, `exists` can repeat a cached miss. Listing the folder asks the server.
+        written = set(os.listdir(folder.path))
         named = ((part, folder.part(number, count)) for number, part in enumerate(dataset.parts(size)))
-        return ((part, file) for part, file in named if not file.exists())
+        return ((part, file) for part, file in named if file.name not in written)
 
     notices, paths = Notices(), set()
     with connected(client) as cluster:

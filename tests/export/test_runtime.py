@@ -1,6 +1,8 @@
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -114,8 +116,25 @@ def test_cuda_is_never_quietly_the_cpu(files, monkeypatch):
         OnnxSampler(files / "plain", "cuda")
     # onnxruntime-gpu lists CUDA on any machine, and then falls back.
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload := Mock())
     with pytest.raises(FollmerError, match="could not start it"):
         OnnxSampler(files / "plain", "cuda")
+    preload.assert_called_once()
+
+
+def test_one_thread_runs_a_cuda_graph_for_all_callers(files, monkeypatch):
+    X, graph, threads = awkward_table(40, 1)[0], OnnxSampler(files / "unrolled", threads=1), set()
+    expected, run = graph.sample(X, 10, 0), graph.session.run_with_iobinding
+    on_cpu = onnxruntime.OrtValue.ortvalue_from_shape_and_type
+    monkeypatch.setattr(
+        onnxruntime.OrtValue, "ortvalue_from_shape_and_type", lambda *given: on_cpu(*given[:2])
+    )
+    graph.session.run_with_iobinding = lambda binding: (threads.add(threading.get_ident()), run(binding))
+    graph._bound = type(graph._bound)(graph.session, "cuda")
+    with ThreadPoolExecutor(2) as pool:
+        for drawn in (graph.sample(X, 10, 0), *pool.map(lambda _: graph.sample(X, 10, 0), range(2))):
+            np.testing.assert_array_equal(drawn, expected)
+    assert len(threads) == 1
 
 
 def test_it_imports_nothing_heavy_and_turns_telemetry_off(files):

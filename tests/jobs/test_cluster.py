@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,6 +106,13 @@ def test_python_takes_a_client_and_leaves_it_open(cluster, run):
     model.predict_to("rows", "ends", interval=0.8, client=cluster.client)
     np.testing.assert_array_equal(pd.read_parquet("ends").to_numpy(), model.predict_interval(ROWS, 0.8))
     wait_until(lambda: not any(cluster.client.has_what().values()))  # no model is left on the workers
+
+
+def test_a_cached_miss_does_not_hide_a_finished_part(cluster, run, monkeypatch):
+    exists = Path.exists
+    monkeypatch.setattr(Path, "exists", lambda path: not path.name.startswith("part-") and exists(path))
+    run(f"sample model rows -n 1 -o out --scheduler {cluster.address}")
+    assert os.path.exists("out/_SUCCESS")
 
 
 def test_a_killed_worker_changes_nothing(cluster, run):
