@@ -19,8 +19,9 @@ def by_label(digits):
 
 @pytest.fixture(scope="session")
 def by_mask():
-    """Colour images of an odd size, each with a mask of its own."""
+    """Colour images of an odd size, each with a mask of its own. Green has four uneven levels."""
     _, images = blobs(200, 0)
+    images[..., 1] = np.array([-1, 0, 0.01, 1])[np.digitize(images[..., 1], [-0.5, 0, 0.5])]
     return ImageFlow(**QUICK).fit(None, images, mask=np.random.default_rng(0).random(images.shape[:3]) < 0.5)
 
 
