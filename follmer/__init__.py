@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from follmer.loading import load
     from follmer.predictor import Predictor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DeepBootstrap",
     "FollmerError",
