@@ -14,7 +14,8 @@ from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.errors import FollmerError
 from follmer.statistics import evaluation, intervals, probabilities, summaries
-from follmer.statistics.outcomes import outcomes, thresholds
+from follmer.statistics.outcomes import outcome_weights, outcomes, thresholds
+from follmer.statistics.segments import segments_of
 
 Path = str | os.PathLike[str]
 
@@ -121,17 +122,33 @@ class Predictor:
         self,
         X: Any,
         y: Any,
+        sample_weight: Any = None,
         *,
+        by: Any = None,
         levels: Any = evaluation.LEVELS,
         n_samples: int = evaluation.DRAWS,
         random_state: Any = 0,
         report: Path | None = None,
         **run_options: Unpack[RunOptions],
     ) -> evaluation.Evaluation:
-        """Scores on held-out rows; see the result's `summary()`. `report` names an HTML page to write."""
+        """Judge the model on held-out rows. The result's `findings` say what is off, and `summary()` has all.
+
+        `sample_weight` and `by`, whose values are also scored apart, are each a column's name or one value a
+        row. `levels` are the intervals to score, and `report` names an HTML page to write.
+        """
         model, features, options = self._inputs(X, run_options)
-        y, seed = outcomes(model, X, y), resolve_seed(random_state)
-        found = evaluation.evaluate(model, features, y, options, levels=levels, draws=n_samples, seed=seed)
+        y = outcomes(model, X, y)
+        found = evaluation.evaluate(
+            model,
+            features,
+            y,
+            options,
+            weights=outcome_weights(X, sample_weight, y),
+            by=segments_of(X, by),
+            levels=levels,
+            draws=n_samples,
+            seed=resolve_seed(random_state),
+        )
         if report is not None:
             from follmer.reports import write_report
 

@@ -44,7 +44,7 @@ def calibrate(
         RunOptions(backend=backend, precision=precision, threads=threads).options(),
         load_model(path),
     )
-    features, y = read_held_out(model, held_out, encoding, targets)
+    features, y, _ = read_held_out(model, held_out, encoding, targets)
     save_model(intervals.calibrate(model, features, y, options), output)
     rows = int(np.count_nonzero(~np.isnan(y).any(axis=1)))
     terminal.say(f"Wrote {output}, calibrated on {counted(rows, 'row')}.", quiet)

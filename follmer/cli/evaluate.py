@@ -1,9 +1,7 @@
 """`follmer evaluate`."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 from typer import Argument, Option
 
 from follmer.cli import terminal
@@ -23,10 +21,11 @@ from follmer.engine.modelfile import load_model
 from follmer.engine.sampling import resolve_seed
 from follmer.phrases import counted
 from follmer.progress import progress_bar
+from follmer.reports import tables, write_report
 from follmer.statistics import evaluation
+from follmer.statistics.outcomes import outcome_weights
+from follmer.statistics.segments import segments_of
 from follmer.statistics.summaries import checked_levels
-
-_PIECE_ROWS = 2048
 
 
 def evaluate(
@@ -39,61 +38,64 @@ def evaluate(
     report: Annotated[
         str | None, Option(metavar="FILE", help="Also write a self-contained HTML page.")
     ] = None,
+    by: Annotated[str | None, Option(metavar="COL", help="Also score each value of this column.")] = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="The rows' weights.")] = None,
     levels: Annotated[str, Option(metavar="LIST", help="The intervals to check.")] = ",".join(
         map(str, evaluation.LEVELS)
     ),
     draws: Annotated[
-        int, Option("--draws", "-n", metavar="N", help="Draws a row, for the CRPS and the energy score.")
+        int, Option("--draws", "-n", metavar="N", help="Draws a row, for scores and checks; 200 at least.")
     ] = evaluation.DRAWS,
     seed: Annotated[int, Option(metavar="N", help="For those draws.")] = 0,
     targets: Outcomes = None,
     encoding: Encoding = "utf-8",
     quiet: Quiet = False,
 ) -> None:
-    """Score a model on held-out rows: CRPS, RMSE, and each interval's coverage and width."""
+    """Say what is off in a model, from held-out rows, and give its scores and what drives it."""
     if report is not None:
         check_file_output(report, path, test)
     wanted = checked_levels(comma_separated("--levels", [levels], float))
     options, seed, model = running.options(), resolve_seed(seed), load_model(path)
-    features, y = read_held_out(model, test, encoding, targets)
+    features, y, rows = read_held_out(model, test, encoding, targets)
+    weights, segments = outcome_weights(rows, weight, y), segments_of(rows, by)
     with progress_bar(terminal.shows_progress(quiet)) as progress:
-
-        def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for start in range(0, len(y), _PIECE_ROWS):
-                yield features[start : start + _PIECE_ROWS], y[start : start + _PIECE_ROWS]
-                progress("scoring", min((start + _PIECE_ROWS) / len(y), 1.0))
-
-        found = evaluation.evaluate_batches(model, pieces(), options, levels=wanted, draws=draws, seed=seed)
+        found = evaluation.evaluate(
+            model,
+            features,
+            y,
+            options,
+            weights=weights,
+            by=segments,
+            levels=wanted,
+            draws=draws,
+            seed=seed,
+            progress=progress,
+        )
     if report is not None:
-        from follmer.reports.page import write_report
-
         write_report(found, model, report)
         terminal.say(f"Wrote {report}.", quiet)
-    (terminal.print_json if as_json else _print_scores)(found.summary())
+    if as_json:
+        terminal.print_json(found.summary())
+    else:
+        _print(found)
 
 
-def _print_scores(summary: dict[str, Any]) -> None:
-    def shown(name: str, value: float | None) -> str:
-        if value is None:
-            return "-"
-        return (
-            f"{100 * value:g}%"
-            if name == "level"
-            else f"{value:.1%}"
-            if "coverage" in name
-            else f"{value:.5g}"
-        )
+def _print(found: evaluation.Evaluation) -> None:
+    def show(table: tables.Table) -> None:
+        print()
+        terminal.print_table(table, numeric=True)
 
-    joint = [
-        f", {name.replace('_', ' ')} {'infinite' if summary[name] is None else shown(name, summary[name])}"
-        for name in ("log_score", "energy_score")
-        if name in summary
-    ]
-    print(counted(summary["rows"], "row"), *joint, sep="")
-    for target, scores in summary["targets"].items():
-        crps, rmse = (shown(name, scores[name]) for name in ("crps", "rmse"))
-        print(f"\n{terminal.printable(target)}: CRPS {crps}, RMSE {rmse}")
-        names = list(dict.fromkeys(name for row in scores["intervals"] for name in row))
-        rows = [[shown(name, row.get(name)) for name in names] for row in scores["intervals"]]
-        titles = [name.replace("_", " ").replace("pit", "PIT") for name in names]
-        terminal.print_table([titles, *rows], numeric=True)
+    summary = found.summary()
+    rows = counted(found.rows, "row")
+    print(f"What is off, on {rows}:" if summary["findings"] else f"{rows}. {tables.NOTHING_OFF}")
+    for finding in summary["findings"]:
+        print(f"- {terminal.printable(finding)}")
+    show(tables.score_table(summary))
+    for target, (name, scores) in enumerate(summary["targets"].items()):
+        if len(found.names) > 1:
+            print(f"\n{terminal.printable(name)}")
+        show(tables.check_table(found, target))
+        show(tables.interval_table(scores["intervals"]))
+        if found.by is not None:
+            show(tables.segment_table(found, target))
+        show(tables.driver_table(scores["drivers"]))

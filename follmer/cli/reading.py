@@ -34,15 +34,16 @@ def read_whole(
 
 def read_held_out(
     model: Model, path: str, encoding: str, targets: Sequence[str] | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Encoded features, and the outcomes: (rows, targets), with NaN for missing."""
+) -> tuple[np.ndarray, np.ndarray, pa.Table]:
+    """Encoded features, the outcomes (rows, targets) with NaN for missing, and the table itself."""
     names = targets or model.response.names
     if len(names) != model.targets:
         raise FollmerError(
             f"the model has {counted(model.targets, 'target')}, but --target names {len(names)}"
         )
-    X, y, _, _ = split_columns(read_whole(path, encoding, names, answered_by_row=False), names)
+    table = read_whole(path, encoding, names, answered_by_row=False)
+    X, y, _, _ = split_columns(table, names)
     features, outcomes = model.encoder.encode(X), read_targets(target_frame(X, y))
     if missing := int(np.isnan(outcomes).any(axis=1).sum()):
         terminal.warn(f"Left out {counted(missing, 'row')} with no target.")
-    return features, outcomes
+    return features, outcomes, table

@@ -31,7 +31,7 @@ def calibration(evaluation: Evaluation, target: int) -> str:
     half = len(counts) // 2
     nominal = np.linspace(0, 1, half + 1)
     covered = np.append(0, np.cumsum(counts[half:] + counts[:half][::-1])) / evaluation.rows
-    chance = 1.96 * np.sqrt(nominal * (1 - nominal) / evaluation.rows)
+    chance = 1.96 * np.sqrt(nominal * (1 - nominal) / evaluation.effective_rows)
     marks = [
         band(100 * nominal, 100 * (nominal - chance), 100 * (nominal + chance), GREY, "range of chance", 0.3),
         line([0, 100], [0, 100], GREY, dashed=True),
@@ -61,7 +61,7 @@ def calibration(evaluation: Evaluation, target: int) -> str:
 def pit_histogram(evaluation: Evaluation, target: int) -> str:
     bins = 20 if evaluation.rows >= 500 else 10
     heights = evaluation.pit_counts[:, target].reshape(bins, -1).sum(axis=1) * bins / evaluation.rows
-    chance = 1.96 * np.sqrt((bins - 1) / evaluation.rows)
+    chance = 1.96 * np.sqrt((bins - 1) / evaluation.effective_rows)
     marks = [
         band([0, 1], 1 - chance, 1 + chance, GREY, "range of chance", 0.3),
         bars((np.arange(bins) + 0.5) / bins, 0, heights, BLUE, "observed"),
@@ -84,6 +84,8 @@ def intervals_against_outcomes(evaluation: Evaluation, target: int, draws: np.nd
     # A few wild values must not flatten the rest. Outcomes beyond the range sit on its edge.
     everything = np.concatenate([low, high, y])
     least, most = np.quantile(everything, [0.02, 0.98])
+    if least == most:  # nearly all are one point mass
+        least, most = everything.min(), everything.max()
     span = padded(max(everything.min(), 2 * least - most), min(everything.max(), 2 * most - least))
     y = y.clip(*span)
     thickness = 0.004 * (span[1] - span[0])  # an interval of one value still shows

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from follmer import __version__
 from follmer.atomic import atomic_write
 from follmer.engine.model import Model
 from follmer.phrases import counted, listed
-from follmer.reports import figures
+from follmer.reports import figures, tables
+from follmer.reports.check_figures import means_by_fifth
 from follmer.reports.svg import text
 from follmer.statistics.evaluation import Evaluation
 
@@ -29,15 +29,6 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: flex; flex-wrap: wrap; gap: 8px; margin: 12px 0 }
 .charts > svg { max-width: 100%; height: auto }
 """
-_INTERVAL_COLUMNS = {
-    "level": "Level",
-    "coverage": "Coverage",
-    "pit_coverage": "PIT coverage",
-    "width": "Mean width",
-    "conformal_coverage": "Conformal coverage",
-    "conformal_width": "Conformal width",
-}
-_JOINT_SCORES = {"log_score": "Log score", "energy_score": "Energy score"}
 
 
 def write_report(evaluation: Evaluation, model: Model, path: str | os.PathLike[str]) -> None:
@@ -62,16 +53,25 @@ def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
     summary, left_out = evaluation.summary(), evaluation.rows_without_target
     note = f" Left out {counted(left_out, 'row')} with no target." if left_out else ""
     yield tag("p", f"{counted(evaluation.rows, 'row')}, scored by follmer {__version__}.{note}")
+    yield tag("h2", "What is off")
+    if findings := summary["findings"]:
+        yield f"<ul>{''.join(tag('li', finding) for finding in findings)}</ul>"
+    else:
+        yield tag("p", tables.NOTHING_OFF)
     yield tag("h2", "Scores")
     yield tag(
-        "p", "Lower is better. CRPS judges the whole distribution and RMSE its mean, in the target's units."
+        "p",
+        "CRPS judges the whole distribution, pinball loss five of its quantiles and RMSE its mean, in the "
+        "target's units; lower is better. Skill is the share of a featureless model's CRPS that is removed.",
     )
-    yield from _score_tables(summary)
+    yield table(tables.score_table(summary))
 
     draws = figures.shown_draws(evaluation, model, CHARTED_TARGETS)
     for target, (name, scores) in enumerate(summary["targets"].items()):
-        yield tag("h2", name if model.targets > 1 else "Calibration")
-        yield _interval_table(scores["intervals"])
+        own = f"{name}: " * (model.targets > 1)
+        yield from _checks(evaluation, target, own)
+        yield tag("h2", f"{own}Calibration")
+        yield table(tables.interval_table(scores["intervals"]))
         surplus = evaluation.intervals["coverage"] - evaluation.intervals["pit_coverage"]
         if evaluation.discrete[target] and surplus[:, target].max() > 0.005:
             yield tag(
@@ -81,9 +81,32 @@ def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
             )
         if target < CHARTED_TARGETS:
             yield from _target_charts(evaluation, model, target, draws)
+        yield tag("h2", f"{own}What drives the predictions")
+        yield tag(
+            "p",
+            "The mean change, in the target's units, when one column is shuffled among the rows. The middle "
+            "is the mean, the spread is the mean distance from it, and the tail is how far the top 1% lies "
+            "above it.",
+        )
+        yield table(tables.driver_table(scores["drivers"]))
     if curves := figures.training_curves(model.record):
         yield tag("h2", "Training") + tag("p", "Each stage keeps the weights of its lowest held-out loss.")
         yield charts(curves)
+
+
+def _checks(evaluation: Evaluation, target: int, prefix: str) -> Iterator[str]:
+    yield tag("h2", f"{prefix}Observed against predicted")
+    yield tag(
+        "p",
+        "If the model is right and the rows are independent, every check falls in its range 19 times in 20. "
+        "One that is outside is marked off, unless the difference is too small to matter.",
+    )
+    yield table(tables.check_table(evaluation, target))
+    if target < CHARTED_TARGETS:
+        yield charts(means_by_fifth(evaluation.checks[target], evaluation.names[target]))
+    if evaluation.by is not None:
+        yield tag("h3", f"By {evaluation.by}")
+        yield table(tables.segment_table(evaluation, target))
 
 
 def _target_charts(evaluation: Evaluation, model: Model, target: int, draws: np.ndarray) -> Iterator[str]:
@@ -100,48 +123,13 @@ def _target_charts(evaluation: Evaluation, model: Model, target: int, draws: np.
     yield charts(figures.conditional_laws(evaluation, model, target, draws))
 
 
-def _score_tables(summary: dict[str, Any]) -> Iterator[str]:
-    header = ["Target", "CRPS", "RMSE"]
-    rows = [[name, _number(own["crps"]), _number(own["rmse"])] for name, own in summary["targets"].items()]
-    for key, title in _JOINT_SCORES.items():
-        if key in summary:
-            header.append(title)
-            if len(rows) == 1:
-                rows[0].append(_number(summary[key]))
-            else:
-                rows = [*([*row, ""] for row in rows), ["All together", "", "", _number(summary[key])]]
-    yield _table(header, rows)
-
-
-def _interval_table(levels: list[dict[str, float]]) -> str:
-    def cell(found: dict[str, float], key: str) -> str:
-        if key not in found:
-            return "too few rows"
-        if key == "level":
-            return f"{100 * found[key]:g}%"
-        return f"{found[key]:.1%}" if key.endswith("coverage") else _number(found[key])
-
-    keys = [key for key in _INTERVAL_COLUMNS if any(key in found for found in levels)]
-    return _table(
-        [_INTERVAL_COLUMNS[key] for key in keys], [[cell(found, key) for key in keys] for found in levels]
-    )
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "∞"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
-
-
 def tag(name: str, words: object) -> str:
     return f"<{name}>{text(words)}</{name}>"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = (
-        [tag(kind, cell) for cell in row] for kind, part in (("th", [header]), ("td", rows)) for row in part
-    )
-    return f"<table>{''.join('<tr>' + ''.join(cells) + '</tr>' for cells in lines)}</table>"
+def table(cells: tables.Table) -> str:
+    lines = ("".join(tag("td" if place else "th", cell) for cell in row) for place, row in enumerate(cells))
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
 def charts(drawings: list[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from follmer.engine.model import Model
 from follmer.errors import FollmerError
-from follmer.tables.by_row import read_targets, repeated_frame, target_frame
+from follmer.tables.by_row import read_targets, repeated_frame, row_weights, target_frame
 from follmer.tables.frames import Frame, positional_names
 from follmer.tables.matching import match_columns
 
@@ -36,3 +36,9 @@ def _positions(model: Model, frame: Frame) -> list[int]:
             f"but has shape {(frame.rows, len(frame.names))}"
         )
     return positions
+
+
+def outcome_weights(X: Any, given: Any, y: np.ndarray) -> np.ndarray | None:
+    """How much each outcome counts: (rows,), or None for equally. A row with no target needs no weight."""
+    known = ~np.isnan(y).any(axis=1)
+    return None if given is None or not known.any() else np.where(known, row_weights(X, given, known), 0)

@@ -22,3 +22,24 @@ def energy_score(draws: np.ndarray, y: np.ndarray) -> np.ndarray:
     shifts = range(1, min(_PARTNERS, draws.shape[-1] - 1) + 1)
     between = sum(mean_length(draws - np.roll(draws, shift, axis=-1)) for shift in shifts) / len(shifts)
     return mean_length(draws - y[..., None]) - between / 2
+
+
+def pinball(quantiles: np.ndarray, y: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """The quantile loss of (rows, levels, targets) at (rows, targets), shaped as `quantiles`."""
+    errors = y[:, None] - quantiles
+    return errors * (levels[:, None] - (errors < 0))
+
+
+def featureless_crps(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each outcome's CRPS under the weighted law of the others, as a model with no features would score.
+
+    `y` is (rows,). The pairs' term is taken over all distinct pairs, which keeps the mean unbiased.
+    """
+    order = np.argsort(y)
+    values = y[order] - y[order[len(y) // 2]]
+    shares = weights[order] / weights.sum()
+    below = np.cumsum(shares)
+    moments = np.cumsum(shares * values)
+    distances = np.empty(len(y))
+    distances[order] = (values * (2 * below - 1) + moments[-1] - 2 * moments) / (1 - shares).clip(1e-12)
+    return distances - np.average(distances, weights=weights) / 2

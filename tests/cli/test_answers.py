@@ -54,8 +54,7 @@ def test_student_t_intervals_do_not_depend_on_the_pieces(follmer, monkeypatch):
     np.testing.assert_array_equal(found, expected)
 
 
-def test_scores_are_near_those_of_the_true_law(follmer, folder, monkeypatch):
-    monkeypatch.setattr("follmer.cli.evaluate._PIECE_ROWS", 300)
+def test_scores_are_near_those_of_the_true_law(follmer, folder):
     test = read_csv("test.csv")
     errors = test["y"] - true_mean(test)
     scores = json.loads(follmer("evaluate model test.csv --json --levels 0.9,0.5 --report r.html").out)
@@ -69,7 +68,7 @@ def test_scores_are_near_those_of_the_true_law(follmer, folder, monkeypatch):
         assert interval["width"] == pytest.approx(2 * norm.ppf((1 + level) / 2), rel=0.1)
     assert "<svg" in (folder / "r.html").read_text()
     text = follmer("evaluate model test.csv --levels 0.9,0.5").out
-    assert f"CRPS {found['crps']:.5g}" in text
+    assert f" {found['crps']:#.4g} " in text
     assert f"{found['intervals'][0]['coverage']:.1%}" in text
 
 
@@ -78,7 +77,8 @@ def test_outcomes_may_be_missing_or_under_another_name(follmer):
     test.loc[:2, "seen"] = np.nan
     test.to_csv("t.csv", index=False)
     result = follmer("evaluate pair t.csv --target seen --target z --quiet")
-    assert result.out.startswith("47 rows, energy score ")
+    assert "47 rows" in result.out.splitlines()[0]
+    assert "Energy score" in result.out
     assert result.err == "warning: Left out 3 rows with no target.\n"
 
 
@@ -94,3 +94,13 @@ def test_calibration_restores_coverage_when_the_noise_triples(follmer):
 
     assert coverage("calibrated") == pytest.approx(0.9, abs=0.035)
     assert coverage("calibrated --method quantile") == coverage("model") < 0.5
+
+
+def test_evaluate_opens_with_what_is_off_and_takes_weights_and_segments(follmer):
+    rows = people(600, 5).assign(shop=np.arange(600) % 2)
+    rows.assign(y=rows["y"] + 3 * rows["shop"], w=1 - rows["shop"]).to_csv("shops.csv", index=False)
+    lines = follmer("evaluate model shops.csv --by shop -n 200").out.splitlines()
+    assert lines[0] == "What is off, on 600 rows:"
+    assert any(line.startswith("- The mean where shop is 1 is") for line in lines)
+    weighted = json.loads(follmer("evaluate model shops.csv --weight w -n 200 --json").out)
+    assert weighted["targets"]["y"]["rmse"] == pytest.approx(1, abs=0.15)

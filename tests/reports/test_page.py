@@ -9,7 +9,8 @@ from follmer.reports import write_report
 from follmer.statistics.evaluation import evaluate
 from tests.statistics.laws import built, fitted, simulate
 
-TAGS = "html head meta title style body h1 h2 h3 p table tr th td div svg g rect path polyline polygon text"
+TAGS = "html head meta title style body h1 h2 h3 p ul li table tr th td div"
+TAGS += " svg g rect path polyline polygon text"
 MARKUP = '<script>alert("x")</script> & <img src=x>'
 
 

@@ -6,7 +6,7 @@ from scipy.stats import norm
 
 from follmer import FollmerError
 from follmer.engine.options import Options
-from follmer.statistics.evaluation import SHOWN_ROWS, evaluate, evaluate_batches
+from follmer.statistics.evaluation import SHOWN_ROWS, evaluate
 from follmer.statistics.intervals import calibrate
 from follmer.statistics.scores import crps, energy_score
 from tests.statistics.laws import JUMP, built, fitted, simulate, stacked
@@ -53,13 +53,15 @@ def test_ties_inflate_coverage_but_not_pit_coverage():
     assert found["pit_coverage"] == pytest.approx(0.5, abs=0.025)
 
 
-def test_batches_change_nothing():
+def test_chunks_change_nothing(monkeypatch):
     features, y = normal_rows(500, 2)
     y[100:130, 1] = np.nan
     model = built(JUMP, targets=2, whole=True)
     whole = evaluate(model, features, y, draws=20)
-    cuts = [0, 1, 100, 130, 377]
-    parts = evaluate_batches(model, zip(np.split(features, cuts), np.split(y, cuts), strict=True), draws=20)
+    monkeypatch.setattr("follmer.statistics.row_scores.rows_per_chunk", lambda *_: 77)
+    parts = evaluate(model, features, y, draws=20)
+    for ours, theirs in zip(parts.checks[0], whole.checks[0], strict=True):
+        assert vars(ours) == pytest.approx(vars(theirs))
     assert parts.energy_score == pytest.approx(whole.energy_score, rel=1e-12)
     np.testing.assert_allclose(parts.crps, whole.crps, rtol=1e-12)
     np.testing.assert_array_equal(parts.pit_counts, whole.pit_counts)
