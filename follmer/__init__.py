@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from follmer.backtesting import backtest
     from follmer.bootstrap import DeepBootstrap
     from follmer.errors import FollmerError, FollmerWarning
     from follmer.estimator import FollmerRegressor
@@ -19,6 +20,7 @@ __all__ = [
     "FollmerWarning",
     "ImageFlow",
     "Predictor",
+    "backtest",
     "load",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "FollmerWarning": "errors",
     "ImageFlow": "images.estimator",
     "Predictor": "predictor",
+    "backtest": "backtesting",
     "load": "loading",
 }
 

@@ -1,4 +1,4 @@
-"""Counts, lists and quotations as messages write them."""
+"""Counts, lists, quotations and tables as messages write them."""
 
 from collections.abc import Sequence
 
@@ -26,3 +26,21 @@ def counted(count: int, noun: str) -> str:
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def aligned(rows: Sequence[Sequence[object]], numeric: bool = False) -> list[str]:
+    """A table's lines. With `numeric`, columns after the first are set to the right."""
+    from rich.cells import cell_len
+
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(at: int, cell: str) -> str:
+        gap = " " * (widths[at] - cell_len(cell))
+        return gap + cell if numeric and at else cell + gap
+
+    return ["  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells]

@@ -18,6 +18,7 @@ COMMANDS = (
     "sample",
     "predict",
     "evaluate",
+    "backtest",
     "calibrate",
     "bootstrap",
     "confidence",

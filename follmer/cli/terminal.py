@@ -11,10 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from follmer.errors import FollmerWarning
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from follmer.phrases import aligned, printable
 
 
 def say(text: str, quiet: bool = False) -> None:
@@ -29,20 +26,6 @@ def warn(text: str) -> None:
 
 def error(text: str) -> None:
     say(f"error: {text}")
-
-
-def aligned(rows: Sequence[Sequence[object]], numeric: bool = False) -> list[str]:
-    """A table's lines. With `numeric`, columns after the first are set to the right."""
-    from rich.cells import cell_len
-
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(at: int, cell: str) -> str:
-        gap = " " * (widths[at] - cell_len(cell))
-        return gap + cell if numeric and at else cell + gap
-
-    return ["  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells]
 
 
 def print_table(rows: Sequence[Sequence[object]], numeric: bool = False) -> None:

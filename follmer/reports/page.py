@@ -32,7 +32,11 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 
 
 def write_report(evaluation: Evaluation, model: Model, path: str | os.PathLike[str]) -> None:
-    page = document(f"Evaluation of {listed(evaluation.names)}", _sections(evaluation, model.fitted()))
+    write_page(path, f"Evaluation of {listed(evaluation.names)}", _sections(evaluation, model.fitted()))
+
+
+def write_page(path: str | os.PathLike[str], title: str, parts: Iterable[str]) -> None:
+    page = document(title, parts)
     with atomic_write(path) as file:
         file.write(page.encode())
 

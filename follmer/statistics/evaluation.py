@@ -208,13 +208,12 @@ def evaluate(
         Checker(y[:, target], weights, means[:, target], pilot[..., target], by, alpha)
         for target in range(model.targets)
     ]
-    reference = np.column_stack([featureless_crps(column, weights) for column in y.T])
+    reference = featureless_crps(y, weights)
     sums = plain_sums(y, means, reference, weights, codes, count)
     excess = -reference
     discrete = np.zeros(model.targets, bool)
     for chunk in scored_chunks(model, features, y, options, levels, draws, seed):
-        for name, part in chunk.sums(weights, codes, count).items():
-            sums[name] = sums.get(name, 0) + part
+        chunk.add_to(sums, weights, codes, count)
         for target, checker in enumerate(checkers):
             checker.add(chunk.rows, chunk.draws[:, target], chunk.pit[:, target])
         excess[chunk.rows] += chunk.scores["crps"]

@@ -29,12 +29,11 @@ class Scored:
     tied: np.ndarray  # (targets,), bool: some outcome has a probability of its own
     scores: dict[str, np.ndarray]  # each (rows,), (rows, targets) or (rows, levels, targets)
 
-    def sums(self, weights: np.ndarray, codes: np.ndarray, count: int) -> dict[str, np.ndarray]:
-        """Each score's weighted sum in each of `count` segments. The arguments cover every chunk's rows."""
-        return {
-            name: segment_sums((score.T * weights[self.rows]).T, codes[self.rows], count)
-            for name, score in self.scores.items()
-        }
+    def add_to(self, sums: dict[str, np.ndarray], weights: np.ndarray, codes: np.ndarray, count: int) -> None:
+        """Add each score's weighted sum in each of `count` segments. The arguments cover all chunks' rows."""
+        for name, score in self.scores.items():
+            own = segment_sums((score.T * weights[self.rows]).T, codes[self.rows], count)
+            sums[name] = sums.get(name, 0) + own
 
 
 def predicted_means(

@@ -33,13 +33,15 @@ def pinball(quantiles: np.ndarray, y: np.ndarray, levels: np.ndarray) -> np.ndar
 def featureless_crps(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Each outcome's CRPS under the weighted law of the others, as a model with no features would score.
 
-    `y` is (rows,). The pairs' term is taken over all distinct pairs, which keeps the mean unbiased.
+    `y` is (rows, targets). The pairs' term is taken over all distinct pairs, which keeps the mean unbiased.
     """
-    order = np.argsort(y)
-    values = y[order] - y[order[len(y) // 2]]
+    order = np.argsort(y, axis=0)
+    values = np.take_along_axis(y, order, axis=0)
+    values -= values[len(y) // 2]
     shares = weights[order] / weights.sum()
-    below = np.cumsum(shares)
-    moments = np.cumsum(shares * values)
-    distances = np.empty(len(y))
-    distances[order] = (values * (2 * below - 1) + moments[-1] - 2 * moments) / (1 - shares).clip(1e-12)
-    return distances - np.average(distances, weights=weights) / 2
+    below = np.cumsum(shares, axis=0)
+    moments = np.cumsum(shares * values, axis=0)
+    sums = values * (2 * below - 1) + moments[-1] - 2 * moments
+    distances = np.empty(y.shape)
+    np.put_along_axis(distances, order, sums / (1 - shares).clip(1e-12), axis=0)
+    return distances - np.average(distances, axis=0, weights=weights) / 2

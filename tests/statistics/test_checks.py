@@ -74,7 +74,7 @@ def test_skill_and_pinball_loss_have_their_closed_forms():
     y = x + noise
     scores = evaluated(built(), x, y).summary()["targets"]["y0"]
     featureless = np.abs(y[:, None] - y).sum() / (2 * 2000 * 1999)
-    assert featureless_crps(y, np.ones(2000)).mean() == pytest.approx(featureless)
+    assert featureless_crps(y[:, None], np.ones(2000)).mean() == pytest.approx(featureless)
     assert scores["skill"] == pytest.approx(1 - scores["crps"] / featureless)
     for own in scores["quantiles"]:
         errors = noise - norm.ppf(level := own["level"])
