@@ -10,9 +10,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/follmer demo
 
-# One thread in each of two workers is quicker than two that share the cores.
+# One thread in each of two workers is quicker than two that share the cores. A file stays in one worker, so that its
+# shared fits are made once.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

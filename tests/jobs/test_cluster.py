@@ -15,8 +15,6 @@ from follmer.cli import main
 from tests.cli.running import Result, assert_one_error, finish, people, start
 from tests.local_cluster import local_cluster, wait_until
 
-pytestmark = pytest.mark.xdist_group("cluster")
-
 ROWS = people(1200, 1).drop(columns="y")
 SLOW = "-n 50 --steps 1000 --part-rows 30 --seed 3"  # 40 parts, of some hundredths of a second each
 BOOTSTRAP = "bootstrap train.csv --target y --drop id --max-steps 100 --replicates 60 --seed 0 --at rows -q"
