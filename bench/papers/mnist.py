@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from bench.common.digits import Judge, train_classifier
+from bench.common.machine import RESULTS
 from bench.common.report import DOCS, Record, judged, markdown, publish
 from follmer import ImageFlow, load
 from follmer.images.grid import write_grid
@@ -114,7 +115,7 @@ def draw_figures(models: dict[str, Any], data: Any) -> None:
     real = np.stack([test[labels == digit][:8] for digit in digits])
     ways = (("class", {}), ("class", SDE), ("generator", {}))
     panels = [real, *(models[name].sample(digits, 8, random_state=2, **solving) for name, solving in ways)]
-    _write_panels([[_coloured(panel) for panel in panels]], "mnist-classes.png")
+    _write_panels([[_coloured(panel) for panel in panels]], DOCS / "images" / "mnist-classes.png")
 
     def inpainted(mask: np.ndarray, solving: dict[str, Any]) -> np.ndarray:
         drawn = models["inpainting"].sample(real[:, 0], 5, random_state=2, mask=mask, **solving)
@@ -123,18 +124,18 @@ def draw_figures(models: dict[str, Any], data: Any) -> None:
         return panel
 
     sheet = [[inpainted(mask, solving) for mask, _ in MASKS.values()] for solving in ({}, SDE)]
-    _write_panels(sheet, "mnist-inpainting.png")
+    _write_panels(sheet, RESULTS / "papers-mnist-inpainting.png")
 
 
 def _coloured(images: np.ndarray) -> np.ndarray:
     return images[..., None].repeat(3, axis=-1).astype(np.uint8)
 
 
-def _write_panels(sheet: list[list[np.ndarray]], name: str) -> None:
+def _write_panels(sheet: list[list[np.ndarray]], path: Path) -> None:
     """A white cell parts each panel from the next."""
     margin = [(0, 1), (0, 1), (0, 0), (0, 0), (0, 0)]
     rows = [np.hstack([np.pad(panel, margin, constant_values=255) for panel in row]) for row in sheet]
-    write_grid(np.vstack(rows)[:-1, :-1], DOCS / "images" / name, zoom=1)
+    write_grid(np.vstack(rows)[:-1, :-1], path, zoom=1)
 
 
 def tables(records: list[Record]) -> str:
