@@ -123,8 +123,7 @@ class OnnxSampler:
         if self._bound:
             return {"encoded": encoder.encode(X)}
         if encoder.categorical:
-            encoder.encode(X)  # for its notices of unseen categories, which a graph cannot give
-            return dict(zip(("features", "categories"), encoder.raw(X), strict=True))
+            return dict(zip(("features", "categories"), encoder.raw(X, warn=True), strict=True))
         plain = type(X) is np.ndarray and X.dtype.kind in "biuf"  # converted a chunk at a time
         ready = plain and X.shape[1:] == (len(encoder.names),) == (len(encoder.numeric),)
         return {"features": X if ready else encoder.raw(X)[0]}

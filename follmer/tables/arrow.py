@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_TEXT = {pa.string().id, pa.string_view().id, pa.null().id}
+
 
 def from_numpy(values: np.ndarray) -> pa.Array:
     """A 1-D numeric, boolean or datetime64 array, not copied when it is contiguous."""
@@ -62,7 +64,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         if pa.types.is_string_view(column.type.value_type):  # as polars gives; Arrow cannot decode these
             column = column.cast(pa.dictionary(column.type.index_type, pa.large_string()))
         column = column.cast(column.type.value_type)
-    if column.type in (pa.string(), pa.string_view(), pa.null()):
+    if column.type.id in _TEXT:
         column = column.cast(pa.large_string())
     if isinstance(column, pa.Array):
         return column

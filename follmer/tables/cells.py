@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,6 +53,14 @@ def distinct(column: Column) -> tuple[np.ndarray, list[str]]:
     values, codes = np.unique(column.values, return_inverse=True)
     texts = np.datetime_as_string(values, unit="auto") if values.dtype.kind == "M" else values.astype(str)
     return codes, ["" if text in ("nan", "NaT") else text.removesuffix(".0") for text in texts.tolist()]
+
+
+def taken(column: Column, rows: np.ndarray) -> Column:
+    if isinstance(column.values, np.ndarray):
+        return replace(column, values=column.values[rows])
+    from follmer.tables.arrow import from_numpy
+
+    return replace(column, values=column.values.take(from_numpy(rows)))
 
 
 def labels(column: Column) -> tuple[np.ndarray, list[str]]:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,9 +18,14 @@ from follmer.tables.limits import ABSURD
 from follmer.tables.matching import match_columns
 from follmer.tables.notices import Notices
 
+if TYPE_CHECKING:
+    from follmer.kernels.cpu.encoding import RowEncoder, TextIndex
+
 CYCLES = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}
-_LAZY_CELLS = 1 << 22
-_BLOCK_CELLS = 8192  # few enough to stay in cache, and for the allocator to reuse their memory
+_LAZY_CELLS = 1 << 20
+_BLOCK_CELLS = 1 << 20  # of raw numbers, which may need a copy as float64
+
+Numbers = np.ndarray | list[np.ndarray]  # (rows, numeric), or each numeric column
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,37 @@ class Categorical:
         ]
         return np.array(rows, np.int64)
 
+    @cached_property
+    def _index(self) -> TextIndex:
+        from follmer.kernels.cpu.encoding import TextIndex
+        from follmer.tables.arrow import from_strings
+
+        return TextIndex(from_strings(self.levels))
+
+    def read(self, given: Column, codes: np.ndarray | None, notices: Notices) -> np.ndarray:
+        """int32 table rows for the cells of `given`, or those that `codes` pick. Unseen ones are noted."""
+        if isinstance(given.values, np.ndarray):
+            rows = np.full(len(given.values), -1, np.int32)
+        else:
+            rows = self._index.find(given.values)
+        picked = rows if codes is None else rows.take(codes)
+        if picked.min(initial=0) >= 0:
+            return picked
+        others = np.flatnonzero(picked < 0)
+        spelt, labels = cells.labels(
+            cells.taken(given, others if codes is None else np.arange(len(rows))[codes[others]])
+        )
+        picked[others] = self.noted_rows(spelt, labels, notices)[spelt]
+        return picked
+
+    def noted_rows(self, codes: np.ndarray, labels: Sequence[str], notices: Notices) -> np.ndarray:
+        """As `rows_for`, with a notice of the unseen labels that `codes` pick."""
+        rows = self.rows_for(labels)
+        if (unseen := rows == len(self.levels)).any():
+            examples = (labels[code] for code in np.flatnonzero(unseen))
+            notices.unseen(self.name, int(unseen[codes].sum()), examples)
+        return rows
+
 
 def squash(values: np.ndarray) -> np.ndarray:
     """Unchanged within ±4; an excess e beyond counts as e / (1 + e/4), so nothing passes ±8. NaN gives 0."""
@@ -91,6 +127,52 @@ def _check_zone(given: Column, zoned: bool) -> None:
         )
 
 
+def _read_numbers(column: Numeric, given: Column, named: bool) -> np.ndarray:
+    """A column of numbers or booleans is not copied."""
+    stored = given.values.dtype.kind if isinstance(given.values, np.ndarray) else None
+    values = cells.numbers(given, column.kind) if stored in (None, "M") else given.values
+    # A plain array can give dates only as epoch seconds. Elsewhere 45292 or 20240101 may be meant.
+    mixed_up = stored is not None and (stored == "M") != (column.kind == "date")
+    if mixed_up and named and not np.isnan(values).all():
+        raise FollmerError(
+            f"Column {given.name!r} holds {cells.kind_of(given)}s, but {column.kind}s in training."
+        )
+    if column.zoned is not None and not mixed_up and not np.isnan(values).all():
+        _check_zone(given, column.zoned)
+    if column.kind == "boolean" and named and stored != "b":
+        _check_yes_or_no(given.name, values, given.first_row)
+    return values
+
+
+def _ordinary_range(column: Numeric) -> tuple[float, float]:
+    low, high = column.near if column.spread < np.inf else (-np.inf, np.inf)
+    largest = np.nextafter(ABSURD, 0)
+    return max(low, -largest), min(high, largest)
+
+
+def _note_odd_values(column: Numeric, values: np.ndarray, notices: Notices, first_row: int) -> None:
+    low, high = _ordinary_range(column)
+    values = values.astype(np.float64, copy=False)
+    rows = np.flatnonzero(~((values >= low) & (values <= high)))
+    missing, absurd = np.isnan(values[rows]), np.abs(values[rows]) >= ABSURD
+    for note, picked in (
+        (notices.far, ~missing & ~absurd),
+        (notices.missing, missing & (not column.flag_missing)),
+        (notices.absurd, absurd),
+    ):
+        if picked.any():
+            note(column.name, first_row + rows[picked])
+
+
+def _wave(values: np.ndarray, period: float) -> tuple[np.ndarray, np.ndarray]:
+    """The sine and cosine of 2π·values/period, or zeros where a value is not finite."""
+    turns = np.divide(values, period, dtype=np.float64)
+    known = np.isfinite(turns)
+    turns[~known] = 0
+    angle = (2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
+    return np.sin(angle), np.cos(angle) * known
+
+
 def _warn(notices: Notices) -> None:
     for message in notices.messages():
         warnings.warn(message, FollmerWarning, stacklevel=3)
@@ -101,14 +183,16 @@ class LazyFeatures:
     """Encodes each run of rows as it is asked for, and gives its notices with the last."""
 
     encoder: Encoder
-    numbers: np.ndarray
+    rows: int
+    numbers: Numbers
+    levels: list[np.ndarray]
     notices: Notices
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return self.rows
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        features = self.encoder.encode_numbers(self.numbers[rows], self.notices, rows.start)
+        features = self.encoder.features(self.numbers, self.levels, range(self.rows)[rows], self.notices)
         if rows.stop >= len(self):
             _warn(self.notices)
         return features
@@ -139,38 +223,37 @@ class Encoder:
     def encode(self, data: Any, notices: Notices | None = None, first_row: int = 0) -> np.ndarray:
         """float32 (rows, width). `first_row` counts the rows of earlier batches, for messages."""
         heard = Notices() if notices is None else notices
-        if self._takes_directly(data):
-            features = self.encode_numbers(data, heard, first_row)
-        else:
-            numbers, categories = self._read(as_frame(data), first_row, heard)
-            features = self.encode_numbers(numbers, heard, first_row)
-            for (column, place), (codes, labels) in zip(self.category_places(), categories, strict=True):
-                rows = column.rows_for(labels)
-                features[:, place] = column.table[rows[codes]]
-                if (unseen := rows == len(column.levels)).any():
-                    examples = (labels[code] for code in np.flatnonzero(unseen))
-                    heard.unseen(column.name, int(unseen[codes].sum()), examples)
+        rows, numbers, levels = self._read(data, first_row, heard)
+        features = self.features(numbers, levels, range(rows), heard, first_row)
         if notices is None:
             _warn(heard)
         return features
 
     def encode_lazily(self, data: Any) -> np.ndarray | LazyFeatures:
-        """For a caller that only takes consecutive runs of rows. A large array is then never copied whole."""
-        large = self._takes_directly(data) and data.size > _LAZY_CELLS
-        return LazyFeatures(self, data, Notices()) if large else self.encode(data)
+        """For a caller that only takes consecutive runs of rows. A large table is never encoded whole."""
+        notices = Notices()
+        lazy = LazyFeatures(self, *self._read(data, 0, notices), notices)
+        return lazy if len(lazy) * self.width > _LAZY_CELLS else lazy[0 : len(lazy)]
 
-    def raw(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
+    def raw(self, data: Any, warn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """float64 (rows, numeric) with NaN for missing, and (rows, categorical) of str objects.
 
-        A category that matches a level is spelt as that level.
+        A category that matches a level is spelt as that level. With `warn`, the others get a notice.
         """
-        numbers, categories = self._read(as_frame(data), 0, Notices())
-        texts = np.empty((len(numbers), len(categories)), object)
-        for at, (column, (codes, labels)) in enumerate(zip(self.categorical, categories, strict=True)):
-            rows = zip(column.rows_for(labels), labels, strict=True)
+        frame, notices = as_frame(data), Notices()
+        positions = iter(self._positions(frame))
+        numbers = np.empty((frame.rows, len(self.numeric)))
+        for at, numeric in enumerate(self.numeric):
+            numbers[:, at] = _read_numbers(numeric, frame.column(next(positions)), frame.named)
+        texts = np.empty((frame.rows, len(self.categorical)), object)
+        for at, column in enumerate(self.categorical):
+            codes, labels = cells.labels(frame.column(next(positions)))
+            rows = zip(column.noted_rows(codes, labels, notices), labels, strict=True)
             spelt = [column.levels[row] if row < len(column.levels) else label for row, label in rows]
             texts[:, at] = np.array(spelt, object)[codes]
-        return np.ascontiguousarray(numbers), texts
+        if warn:
+            _warn(notices)
+        return numbers, texts
 
     def describe(self) -> list[tuple[str, str]]:
         """Each training column's name, and how it was read."""
@@ -194,97 +277,59 @@ class Encoder:
 
     def encode_numbers(self, numbers: np.ndarray, notices: Notices, first_row: int = 0) -> np.ndarray:
         """(rows, numeric) raw values to (rows, width) features, in which the categories are left to fill."""
-        features = np.empty((len(numbers), self.width), np.float32)
+        return self.features(numbers, [], range(len(numbers)), notices, first_row)
+
+    def features(
+        self, numbers: Numbers, levels: list[np.ndarray], rows: range, notices: Notices, first_row: int = 0
+    ) -> np.ndarray:
+        """float32 (rows, width) for consecutive `rows` of raw numbers and of each category's table rows."""
+        features = np.empty((len(rows), self.width), np.float32)
         step = _BLOCK_CELLS // (len(self.numeric) + 1) + 1
-        with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, len(numbers) if self.numeric else 0, step):
-                block = slice(start, start + step)
-                self._encode_block(numbers[block], features[block], notices, first_row + start)
+        for start in range(0, len(rows), step):
+            block = slice(rows.start + start, min(rows.start + start + step, rows.stop))
+            own = numbers[block] if isinstance(numbers, np.ndarray) else [column[block] for column in numbers]
+            out = features[start : start + step]
+            odd = self._kernel.encode(own, [column[block] for column in levels], out)
+            columns = own.T if isinstance(own, np.ndarray) else own
+            for at in odd:
+                _note_odd_values(self.numeric[at], columns[at], notices, first_row + block.start)
+            for at, period, place in self._waves:
+                out[:, place], out[:, place + 1] = _wave(columns[at], period)
         return features
 
-    def _encode_block(self, numbers: np.ndarray, out: np.ndarray, notices: Notices, first_row: int) -> None:
-        centre, spread, flagged, cyclic, periods = self._vectors
-        scaled = np.subtract(numbers, centre, order="C")
-        scaled /= spread
-        out[:, : len(centre)] = scaled
-        middle, radius = self._near
-        if (far := np.abs(scaled - middle) > radius).any():
-            far &= np.abs(numbers) < ABSURD  # those have a notice of their own
-            for at in np.flatnonzero(far.any(axis=0)):
-                notices.far(self.numeric[at].name, first_row + np.flatnonzero(far[:, at]))
-        if self._ordinary and np.maximum.reduce(np.abs(out[:, : len(centre)]), None, initial=0) < 4:
-            return
-        numbers = np.ascontiguousarray(numbers, np.float64)
-        flat = scaled.reshape(-1)
-        unusual = (~(np.abs(flat) <= 4)).nonzero()[0]
-        if len(unusual):
-            flat[unusual] = squash(flat[unusual])
-            rows, columns = np.divmod(unusual[np.isnan(numbers.reshape(-1)[unusual])], len(centre))
-            for at in np.setdiff1d(columns, flagged):
-                notices.missing(self.numeric[at].name, first_row + rows[columns == at])
-        if np.fmax.reduce(np.abs(numbers), axis=None) >= ABSURD:
-            absurd = np.abs(numbers) >= ABSURD
-            for at in np.flatnonzero(absurd.any(axis=0)):
-                notices.absurd(self.numeric[at].name, first_row + np.flatnonzero(absurd[:, at]))
-        flags, waves = len(centre), len(centre) + len(flagged)
-        out[:, :flags] = scaled
-        if len(flagged):
-            out[:, flags:waves] = np.isnan(numbers[:, flagged])
-        if len(cyclic):
-            angle = 2 * np.pi * (numbers[:, cyclic] % periods / periods)
-            out[:, waves : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.sin(angle))
-            out[:, waves + 1 : waves + 2 * len(cyclic) : 2] = np.nan_to_num(np.cos(angle))
-
     @cached_property
-    def _ordinary(self) -> bool:
-        """Whether values within four spreads of their centres need nothing more than scaling."""
-        return not any(
-            column.flag_missing or column.periods or abs(column.centre) + 4 * column.spread >= ABSURD
-            for column in self.numeric
+    def _kernel(self) -> RowEncoder:
+        from follmer.kernels.cpu.encoding import RowEncoder
+
+        scaling = [(column.centre, column.spread, *_ordinary_range(column)) for column in self.numeric]
+        flagged = np.array([column.flag_missing for column in self.numeric], np.int64)
+        return RowEncoder(
+            np.array(scaling, np.float64),
+            flagged * (len(flagged) - 1 + flagged.cumsum()),
+            [np.ascontiguousarray(column.table, np.float32) for column in self.categorical],
+            [place.start for _, place in self.category_places()],
         )
 
     @cached_property
-    def _near(self) -> tuple[np.ndarray, np.ndarray]:
-        """The middle and half the length of each column's `near`, scaled."""
-        centre, spread = self._vectors[:2]
-        low, high = (np.array([column.near for column in self.numeric]).T - centre) / spread
-        return (low + high) / 2, (high - low) / 2
+    def _waves(self) -> list[tuple[int, float, int]]:
+        """Each period, with its column and the feature that is its sine."""
+        first = sum(1 + column.flag_missing for column in self.numeric)
+        periods = [(at, period) for at, column in enumerate(self.numeric) for period in column.periods]
+        return [(at, period, first + 2 * count) for count, (at, period) in enumerate(periods)]
 
-    @cached_property
-    def _vectors(self) -> tuple[np.ndarray, ...]:
-        return (
-            np.array([column.centre for column in self.numeric]),
-            np.array([column.spread for column in self.numeric]),
-            np.flatnonzero([column.flag_missing for column in self.numeric]),
-            np.array([at for at, column in enumerate(self.numeric) for _ in column.periods], np.int64),
-            np.array([period for column in self.numeric for period in column.periods]),
-        )
-
-    def _takes_directly(self, data: Any) -> bool:
+    def _read(self, data: Any, first_row: int, notices: Notices) -> tuple[int, Numbers, list[np.ndarray]]:
+        """The count of rows, their raw numbers, and each category's table rows."""
         plain = type(data) is np.ndarray and data.dtype.kind in "biuf" and data.ndim == 2
-        return plain and data.shape[1] == len(self.names) == len(self.numeric)
-
-    def _read(
-        self, frame: Frame, first_row: int, notices: Notices
-    ) -> tuple[np.ndarray, list[tuple[np.ndarray, list[str]]]]:
-        columns = (frame.column(position, first_row, notices) for position in self._positions(frame))
-        numbers = np.empty((frame.rows, len(self.numeric)), order="F")
-        for at, column in enumerate(self.numeric):
-            given = next(columns)
-            numbers[:, at] = cells.numbers(given, column.kind)
-            # A plain array can give dates only as epoch seconds. Elsewhere 45292 or 20240101 may be meant.
-            mixed_up = isinstance(given.values, np.ndarray) and (given.values.dtype.kind == "M") != (
-                column.kind == "date"
-            )
-            if mixed_up and frame.named and not np.isnan(numbers[:, at]).all():
-                raise FollmerError(
-                    f"Column {given.name!r} holds {cells.kind_of(given)}s, but {column.kind}s in training."
-                )
-            if column.zoned is not None and not mixed_up and not np.isnan(numbers[:, at]).all():
-                _check_zone(given, column.zoned)
-            if column.kind == "boolean" and frame.named:
-                _check_yes_or_no(given.name, numbers[:, at], first_row)
-        return numbers, [cells.labels(column) for column in columns]
+        if plain and data.shape[1] == len(self.names) == len(self.numeric):
+            return len(data), data, []
+        frame = as_frame(data)
+        positions = iter(self._positions(frame))
+        numbers = [
+            _read_numbers(column, frame.column(next(positions), first_row, notices), frame.named)
+            for column in self.numeric
+        ]
+        levels = [column.read(*frame.coded(next(positions)), notices) for column in self.categorical]
+        return frame.rows, numbers, levels
 
     def _positions(self, frame: Frame) -> list[int]:
         if (positions := match_columns(frame, self.names, self.named, self.used)) is None:

@@ -7,6 +7,7 @@ import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -55,9 +56,15 @@ class Frame:
         name = self.names[position].strip()
         source = self.source(position)
         values, declared = _plain_values(source, name)
-        return Column(
-            name, values, declared, self.decimal_marks, first_row, notices or Notices(), _has_zone(source)
-        )
+        zoned = isinstance(values, np.ndarray) and values.dtype.kind == "M" and _has_zone(source)
+        return Column(name, values, declared, self.decimal_marks, first_row, notices or Notices(), zoned)
+
+    def coded(self, position: int) -> tuple[Column, np.ndarray | None]:
+        """For a categorical type, its values and each row's code. For another, the column and None."""
+        source, name = self.source(position), self.names[position].strip()
+        if _is(source, "pandas", "Categorical"):
+            return Column(name, _category_texts(source)), source.codes
+        return Column(name, _plain_values(source, name)[0]), None
 
 
 def positional_names(count: int, stem: str = "x") -> tuple[str, ...]:
@@ -71,7 +78,8 @@ def check_column_count(count: int) -> None:
 
 def _is(data: object, library: str, *classes: str) -> bool:
     """isinstance, without importing a library that the caller does not use."""
-    return any(isinstance(data, getattr(sys.modules.get(library), name, ())) for name in classes)
+    module = sys.modules.get(library)
+    return module is not None and isinstance(data, tuple([getattr(module, name, ()) for name in classes]))
 
 
 def _has_zone(source: Any) -> bool:
@@ -164,11 +172,24 @@ def _pandas_frame(data: Any, stem: str) -> Frame:
         positional_names(len(labels), stem) if numbered else tuple(map(str, labels)),
         len(data),
         not numbered,
-        lambda at: data.iloc[:, at],
+        # The public way takes 40 times as long, which outweighs encoding a few thousand rows.
+        getattr(data, "_get_column_array", lambda at: data.iloc[:, at]),
         numbered=numbered,
         integer_labels=frozenset(() if numbered else (label for label in labels if isinstance(label, int))),
         index=data.index,
     )
+
+
+def _unwrapped(series: Any) -> Any:
+    """A pandas column's own array, which is far quicker to ask than the Series."""
+    return series.values if isinstance(series.dtype, np.dtype) else series.array
+
+
+def _category_texts(categorical: Any) -> Any:
+    """They may be intervals or of mixed types, which Arrow refuses. A null follows, for the code −1."""
+    from follmer.tables.arrow import from_strings
+
+    return from_strings([*map(_cell_text, categorical.categories.tolist()), None])
 
 
 def _as_array(data: Any) -> np.ndarray:
@@ -183,19 +204,29 @@ def _as_array(data: Any) -> np.ndarray:
 
 
 def _plain_values(source: Any, name: str) -> tuple[Any, bool]:
+    if type(source) is np.ndarray and source.dtype.kind in "biufM":
+        return source, False
     if _is(source, "polars", "Series"):
         # Arrow has no 128-bit integers, and text keeps every digit.
         source = (source.cast(str) if str(source.dtype).endswith("Int128") else source).to_arrow()
-    if _is(source, "pandas", "Series") and not isinstance(source.dtype, np.dtype):
-        if source.dtype.name == "category":  # it may hold intervals or mixed types, which Arrow refuses
-            from follmer.tables.arrow import from_numpy, from_strings
+    if _is(source, "pandas", "Series"):
+        source = _unwrapped(source)
+    if _is(source, "pandas", "Categorical"):
+        from follmer.tables.arrow import from_numpy
 
-            texts = from_strings([*map(_cell_text, source.cat.categories.tolist()), None])
-            return texts.take(from_numpy(np.asarray(source.cat.codes, np.int64) % len(texts))), True
-        if source.dtype.kind == "M" or hasattr(source.dtype, "numpy_dtype") or source.dtype == "string":
+        texts = _category_texts(source)
+        return texts.take(from_numpy(source.codes.astype(np.int64) % len(texts))), True
+    if _is(source, "pandas.api.extensions", "ExtensionArray"):
+        if source.dtype.kind == "M" or hasattr(source.dtype, "numpy_dtype") or source.dtype.type is str:
             import pyarrow as pa
 
             source = pa.array(source)
+    elif type(source) is np.ndarray and source.dtype == object and "pandas" in sys.modules:
+        import pyarrow as pa
+
+        # Text and gaps convert at once. Other objects are read one by one below.
+        with suppress(pa.ArrowException, UnicodeError):
+            return pa.array(source, pa.large_string(), from_pandas=True), False
     if _is(source, "pyarrow", "Array", "ChunkedArray"):
         return _arrow_values(source, name)
     array = _as_array(source)
@@ -240,6 +271,8 @@ def _arrow_values(source: Any, name: str) -> tuple[Any, bool]:
     from follmer.tables.arrow import to_numpy, whole
 
     array, declared, types = whole(source), pa.types.is_dictionary(source.type), pa.types
+    if types.is_large_string(array.type):
+        return array, declared
     if types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
     if types.is_time(array.type):

@@ -170,8 +170,8 @@ def _refuse_as_numbers(column: Column, cells: pa.Array, bad: np.ndarray) -> NoRe
 
 
 def _by_distinct_text(column: Column, read: Callable[[str], float | None], problem: str) -> np.ndarray:
-    codes, texts = distinct(_tidy(column.values))
-    values = [read(text) if text else np.nan for text in texts]
+    codes, texts = distinct(column.values)
+    values = [np.nan if text.lower() in GAPS else read(text) for text in map(str.strip, texts)]
     if None in values:
         _refuse(column, np.array([value is None for value in values])[codes], problem)
     return np.array(values, np.float64)[codes]

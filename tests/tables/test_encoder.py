@@ -1,5 +1,6 @@
 import datetime as dt
 import json
+import pickle
 import subprocess
 import sys
 
@@ -171,6 +172,38 @@ def test_spellings_of_a_word_merge_but_codes_keep_their_case():
     encoder = fitted(pd.DataFrame({"c": words}))
     assert encoder.categorical[0].levels == ("São Paulo", "AA", "Aa")
     assert encoder.raw({"c": words})[1][:, 0].tolist() == ["São Paulo"] * 5 + ["AA", "AA", "Aa"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_levels_are_found_as_a_dict_finds_them(seed):
+    """Texts of every length around a word's, which share their ends, in a slice of an array with nulls."""
+    rng = np.random.default_rng(seed)
+    texts = sorted(
+        {"1" + "".join(rng.choice(list("aaaaaaaaé\0"), size)) for size in rng.integers(40, size=900)}
+    )
+    levels = ("", *texts[::2])
+    table = np.arange((len(levels) + 1) * (seed + 1), dtype=np.float32).reshape(-1, seed + 1)
+    encoder = Encoder((), (Categorical("c", levels, table),), ("c",))
+    asked = [texts[at] if at % 7 else None for at in rng.integers(len(texts), size=500)]
+    rows = [levels.index(text or "") if (text or "") in levels else -1 for text in asked]
+    query = pa.table({"c": asked})[3:]
+    np.testing.assert_array_equal(encoder.encode(query, Notices()), table[rows[3:]])
+    copy = pickle.loads(pickle.dumps(encoder))
+    np.testing.assert_array_equal(copy.encode(query, Notices()), table[rows[3:]])
+
+
+def test_a_large_frame_is_encoded_a_run_at_a_time():
+    encoder = fitted(people())
+    frame = people(120_000)
+    frame.loc[100_000, "country"] = "new"
+    with pytest.warns(FollmerWarning) as eager:
+        wanted = encoder.encode(frame)
+    lazy = encoder.encode_lazily(frame)
+    assert not isinstance(lazy, np.ndarray)
+    with pytest.warns(FollmerWarning) as late:
+        runs = [lazy[start : start + 50_001] for start in range(0, len(lazy), 50_001)]
+    np.testing.assert_array_equal(np.concatenate(runs), wanted)
+    assert [str(one.message) for one in late] == [str(one.message) for one in eager]
 
 
 def test_numeric_categories_match_however_they_are_written():

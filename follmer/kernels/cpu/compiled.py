@@ -74,6 +74,10 @@ class Kernel:
             self._function = signature(self._engine.get_function_address(_ENTRY))
 
 
+def address(array: np.ndarray) -> int:
+    return _at(id(array) + _DATA).value or 0
+
+
 def target_machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
