@@ -54,7 +54,7 @@ class TextIndex:
     def __init__(self, texts: Any) -> None:
         self._texts = texts  # the slots point into it
         # A slot is a position or −1, the text's length, its first and last 8 bytes, and its address.
-        self._slots = np.full((max(64, 4 << len(texts).bit_length()), 5), -1, np.int64)
+        self._slots = np.full((max(256, 2 << len(texts).bit_length()), 5), -1, np.int64)
         self._run(texts, insert=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
