@@ -1,6 +1,8 @@
 """The scikit-learn estimator for the deep bootstrap."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
@@ -13,8 +15,9 @@ from follmer.estimator import FollmerRegressor, Regressor
 from follmer.jobs.cluster import workers_of
 from follmer.progress import progress_bar
 from follmer.replicates import Replicates
+from follmer.tables.training import TrainingSet
 from follmer.train.bootstrap import Plan, bootstrap_model
-from follmer.train.checkpoint import resumable_seed
+from follmer.train.checkpoint import resumable
 
 
 class DeepBootstrap(Regressor, BaseEstimator, Replicates):
@@ -30,7 +33,7 @@ class DeepBootstrap(Regressor, BaseEstimator, Replicates):
     warm_start : bool
         Let a replicate continue from the fitted weights, where a fresh start would take longer.
     checkpoint : path or None
-        A folder that keeps finished replicates. Fitting again with it resumes an interrupted run.
+        A folder that keeps finished replicates until the fit ends. Fitting again resumes a stopped run.
     random_state : int, numpy generator or None
         None takes the estimator's.
     verbose : bool
@@ -58,15 +61,23 @@ class DeepBootstrap(Regressor, BaseEstimator, Replicates):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, client: Any = None) -> Self:
         """With a Dask `client`, or a scheduler's address, its workers train the replicates."""
+        data = self._estimator()._training_set(X, y, sample_weight, None, target_means=False)
+        with self._fitting(data, client):
+            return self
+
+    @contextmanager
+    def _fitting(self, data: TrainingSet, client: Any) -> Iterator[None]:
+        """Fit. The checkpoint lasts to the end of the block, in which the result can be saved."""
         estimator = self._estimator()
         settings = estimator._settings()
         plan = Plan(self.n_replicates, self.procedure, self.warm_start, self.checkpoint)
-        data = estimator._training_set(X, y, sample_weight, None, target_means=False)
         random_state = estimator.random_state if self.random_state is None else self.random_state
-        seed = resumable_seed(self.checkpoint, random_state)
-        with workers_of(client) as workers, progress_bar(bool(self.verbose or estimator.verbose)) as progress:
-            self.model_ = bootstrap_model(data, settings, plan, seed, progress, workers)
-        return self
+        verbose = bool(self.verbose or estimator.verbose)
+        with resumable(self.checkpoint, random_state) as run:
+            with workers_of(client) as workers, progress_bar(verbose) as progress:
+                self.model_ = bootstrap_model(data, settings, plan, run.seed, progress, workers)
+            run.name = self.model_.record["bootstrap"]["checkpoint"]
+            yield
 
     def _estimator(self) -> FollmerRegressor:
         if not isinstance(self.estimator, FollmerRegressor | None):

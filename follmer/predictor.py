@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from follmer.engine.modelfile import save_model
 from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
 from follmer.errors import FollmerError
+from follmer.progress import progress_bar
 from follmer.statistics import evaluation, intervals, probabilities, summaries
 from follmer.statistics.outcomes import outcome_weights, outcomes, thresholds
 from follmer.statistics.segments import segments_of
+
+if TYPE_CHECKING:
+    from follmer.jobs.run import Done
 
 Path = str | os.PathLike[str]
 
@@ -129,6 +133,7 @@ class Predictor:
         n_samples: int = evaluation.DRAWS,
         random_state: Any = 0,
         report: Path | None = None,
+        verbose: bool = False,
         **run_options: Unpack[RunOptions],
     ) -> evaluation.Evaluation:
         """Judge the model on held-out rows. The result's `findings` say what is off, and `summary()` has all.
@@ -138,17 +143,19 @@ class Predictor:
         """
         model, features, options = self._inputs(X, run_options)
         y = outcomes(model, X, y)
-        found = evaluation.evaluate(
-            model,
-            features,
-            y,
-            options,
-            weights=outcome_weights(X, sample_weight, y),
-            by=segments_of(X, by),
-            levels=levels,
-            draws=n_samples,
-            seed=resolve_seed(random_state),
-        )
+        with progress_bar(verbose) as progress:
+            found = evaluation.evaluate(
+                model,
+                features,
+                y,
+                options,
+                weights=outcome_weights(X, sample_weight, y),
+                by=segments_of(X, by),
+                levels=levels,
+                draws=n_samples,
+                seed=resolve_seed(random_state),
+                progress=progress,
+            )
         if report is not None:
             from follmer.reports import write_report
 
@@ -164,27 +171,25 @@ class Predictor:
         *,
         keep: Sequence[str] = (),
         long: bool = False,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
         client: Any = None,
         part_rows: int | None = None,
+        verbose: bool = False,
         **run_options: Unpack[RunOptions],
-    ) -> None:
-        """As `follmer sample`: stream draws from a table on disk to a file.
+    ) -> "Done":
+        """`follmer sample`: stream draws from a table on disk to a file. The result has `rows` and `seed`.
 
-        With a Dask `client`, or a scheduler's address, the table is Parquet and `output` is a folder.
+        `keep` names columns to carry along, and `long` writes a row for each draw. With a Dask `client`, or a
+        scheduler's address, the table is Parquet and `output` is a folder of parts of `part_rows` rows.
         """
         from follmer.jobs.run import Files, run_job
         from follmer.jobs.work import Draws
 
-        files = Files(os.fspath(conditions), os.fspath(output), keep, part_rows=part_rows)
+        files = Files(os.fspath(conditions), os.fspath(output), keep, encoding, sheet, part_rows)
         work = Draws(whole_number("n_samples", n_samples, 1, MAX_DRAWS), bool(long))
-        run_job(
-            self._fitted(),
-            work,
-            files,
-            chosen_options(self._default_options(), run_options),
-            random_state,
-            client,
-        )
+        options = chosen_options(self._default_options(), run_options)
+        return run_job(self._fitted(), work, files, options, random_state, client, verbose)
 
     def predict_to(
         self,
@@ -194,26 +199,31 @@ class Predictor:
         mean: bool = False,
         quantiles: Any = (),
         interval: Any = (),
+        method: str = "auto",
         exceed: Any = (),
+        n_samples: int = intervals.PAPER_DRAWS,
+        random_state: Any = 0,
         keep: Sequence[str] = (),
+        encoding: str = "utf-8",
+        sheet: str | None = None,
         client: Any = None,
         part_rows: int | None = None,
+        verbose: bool = False,
         **run_options: Unpack[RunOptions],
-    ) -> None:
-        """As `follmer predict`, with the files of `sample_to`. Each question takes a number or a list."""
+    ) -> "Done":
+        """`follmer predict`, with the files of `sample_to`. Each question takes a number or a list.
+
+        `exceed` also takes a dict of these by target. `method`, `n_samples` and `random_state` are those of
+        `predict_interval`.
+        """
         from follmer.jobs.run import Files, run_job
         from follmer.jobs.work import PredictRequest
 
-        model, files = (
-            self._fitted().fitted(),
-            Files(os.fspath(conditions), os.fspath(output), keep, part_rows=part_rows),
-        )
-        quantiles, interval, exceed = (
-            np.ravel(part).astype(float).tolist() for part in (quantiles, interval, exceed)
-        )
-        values = {value: list(range(model.targets)) for value in exceed}
-        asked = PredictRequest.of(bool(mean), quantiles, interval, "auto", intervals.PAPER_DRAWS, values)
-        run_job(model, asked, files, chosen_options(self._default_options(), run_options), 0, client)
+        model = self._fitted().fitted()
+        files = Files(os.fspath(conditions), os.fspath(output), keep, encoding, sheet, part_rows)
+        asked = PredictRequest.of(model, bool(mean), quantiles, interval, method, n_samples, exceed)
+        options = chosen_options(self._default_options(), run_options)
+        return run_job(model, asked, files, options, random_state, client, verbose)
 
     def save(self, path: Path) -> None:
         save_model(self._fitted(), path)

@@ -87,9 +87,9 @@ class Replicates:
             X, n_samples, random_state, **vars(self._default_options()) | more
         )
 
-    def sample_to(self, *arguments: Any, **more: Any) -> None:
+    def sample_to(self, *arguments: Any, **more: Any) -> Any:
         """As `Predictor.sample_to`, with each replicate's draws after the fit's."""
-        Predictor(self._fitted()).sample_to(*arguments, **vars(self._default_options()) | more)
+        return Predictor(self._fitted()).sample_to(*arguments, **vars(self._default_options()) | more)
 
     def save(self, path: Path) -> None:
         save_model(self._fitted(), path)

@@ -124,11 +124,14 @@ def test_an_interrupted_run_resumes_with_the_same_result(tmp_path, monkeypatch, 
     with pytest.raises(KeyboardInterrupt):
         resumable.fit(*line(200))
     resumed = resumable.fit(*line(200)).model_
-    assert asked == [[1, 2], [3, 4], [3, 4], [5]]
+    assert asked == [[1, 2], [3, 4], [3, 4], [5]] and not (tmp_path / "parts").exists()
     assert model_bytes(resumed) == model_bytes(
         quick(5, random_state=resumed.record["seed"]).fit(*line(200)).model_
     )
 
+    asked.clear()
+    with pytest.raises(KeyboardInterrupt):
+        resumable.fit(*line(200))
     asked[:] = ["another table", "reuses nothing"]
     resumable.fit(*line(200, seed=1))
     assert asked[2:] == [[1, 2], [3, 4], [5]]

@@ -28,6 +28,8 @@ COMMANDS = (
     "info",
 )
 
+_UsageError: Any = typer.BadParameter.__base__  # typer exports only this kind of it
+
 
 def run(arguments: list[str]) -> int:
     named = [name for name in arguments[:1] if name in COMMANDS]
@@ -41,9 +43,7 @@ def run(arguments: list[str]) -> int:
             group.invoke(context)
     except typer.Exit as done:
         return done.exit_code
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # the class of usage errors moves between typer's versions
-            raise
+    except _UsageError as error:
         terminal.error(f"{error.format_message()} (see `{' '.join(['follmer', *named])} --help`)")
         return 2
     return 0

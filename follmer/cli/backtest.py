@@ -6,7 +6,7 @@ from typer import Option
 
 from follmer import backtesting
 from follmer.cli import terminal
-from follmer.cli.options import AsJson, Encoding, Quiet, TrainPath, check_file_output, comma_separated
+from follmer.cli.options import AsJson, Encoding, Quiet, Sheet, TrainPath, check_file_output, comma_separated
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
 from follmer.errors import FollmerError
@@ -33,6 +33,7 @@ def backtest(
     as_json: AsJson = False,
     seed: Annotated[int, Option(metavar="N", help="For the fits and the draws.")] = 0,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     quiet: Quiet = False,
 ) -> None:
     """Refit at rolling origins along the --time column, and score the forecasts by horizon."""
@@ -45,7 +46,7 @@ def backtest(
         **vars(training.settings()), categorical=training.categorical, verbose=terminal.shows_progress(quiet)
     )
     needed = [*training.target, training.time, *filter(None, [by, training.weight, training.group])]
-    table = read_whole(train, encoding, needed, answered_by_row=False)
+    table = read_whole(train, encoding, needed, answered_by_row=False, sheet=sheet)
     X, y, weights, groups = split_columns(
         table, training.target, training.drop or (), training.weight, training.group
     )

@@ -4,18 +4,25 @@ from typing import Annotated
 
 from typer import Option
 
+from follmer.bootstrap import DeepBootstrap
 from follmer.cli import terminal
 from follmer.cli.confidence import ConfidenceOptions, answer
-from follmer.cli.options import Encoding, Quiet, Scheduler, Seed, TableOutput, TrainPath, check_file_output
+from follmer.cli.options import (
+    Encoding,
+    Quiet,
+    Scheduler,
+    Seed,
+    Sheet,
+    TableOutput,
+    TrainPath,
+    check_file_output,
+)
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
-from follmer.engine.modelfile import save_model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
-from follmer.jobs.cluster import workers_of
-from follmer.progress import progress_bar
-from follmer.train.bootstrap import PROCEDURES, Plan, bootstrap_model
-from follmer.train.checkpoint import discard, resumable_seed
+from follmer.estimator import FollmerRegressor
+from follmer.train.bootstrap import PROCEDURES, Plan
 
 
 def bootstrap(
@@ -43,6 +50,8 @@ def bootstrap(
         ),
     ] = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
+    at_sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of the --at workbook.")] = None,
     scheduler: Scheduler = None,
     seed: Seed = None,
     quiet: Quiet = False,
@@ -56,26 +65,30 @@ def bootstrap(
     asking.check_paths(output, inputs, save)
     named = save if output == "-" else output
     checkpoint = checkpoint or (named and f"{named}.parts")
-    settings, plan = training.settings(), Plan(replicates, procedure, warm_start, checkpoint)
-    data = training.read(train, encoding, quiet, target_means=False)
+    settings = training.settings()
+    Plan(replicates, procedure, warm_start)  # a wrong setting should not wait for the table
+    data = training.read(train, encoding, sheet, quiet, target_means=False)
     # Whatever is wrong with the questions should show before the long work.
-    rows = None if at is None else read_whole(at, encoding, asking.keep or (), data.encoder.used)
+    rows = (
+        None if at is None else read_whole(at, encoding, asking.keep or (), data.encoder.used, sheet=at_sheet)
+    )
     if rows is not None:
         asking.check(data.encoder, rows, replicates, procedure == "paper")
 
-    seed = resumable_seed(checkpoint, seed)
-    try:
-        with workers_of(scheduler) as workers, progress_bar(terminal.shows_progress(quiet)) as progress:
-            model = bootstrap_model(data, settings, plan, seed, progress, workers)
-    except FollmerError:
-        if checkpoint:
-            discard(checkpoint, None)
-        raise
-    terminal.say(f"Trained {model.replicates - 1:,} replicates (seed {seed}).", quiet)
-    if save is not None:
-        save_model(model, save)
-    if rows is not None:
-        backend = "auto" if scheduler else settings.backend  # this machine need not have the workers' GPU
-        answer(model, rows, asking, Options(backend=backend, threads=settings.threads), output, quiet)
-    if checkpoint:
-        discard(checkpoint, model.record["bootstrap"]["checkpoint"])
+    fitted = DeepBootstrap(
+        FollmerRegressor(**vars(settings)),
+        replicates,
+        procedure=procedure,
+        warm_start=warm_start,
+        checkpoint=checkpoint,
+        random_state=seed,
+        verbose=terminal.shows_progress(quiet),
+    )
+    with fitted._fitting(data, scheduler):
+        model = fitted.model_
+        terminal.say(f"Trained {fitted.n_replicates_:,} replicates (seed {model.record['seed']}).", quiet)
+        if save is not None:
+            fitted.save(save)
+        if rows is not None:
+            backend = "auto" if scheduler else settings.backend  # the workers' GPU need not be here
+            answer(model, rows, asking, Options(backend=backend, threads=settings.threads), output, quiet)

@@ -16,13 +16,14 @@ from follmer.cli.options import (
     Precision,
     Quiet,
     RunOptions,
+    Sheet,
     Threads,
     check_file_output,
 )
 from follmer.cli.reading import read_held_out
-from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.modelfile import load_model
 from follmer.phrases import counted
-from follmer.statistics import intervals
+from follmer.predictor import Predictor
 
 
 def calibrate(
@@ -36,15 +37,14 @@ def calibrate(
     precision: Precision = "auto",
     threads: Threads = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     quiet: Quiet = False,
 ) -> None:
     """Write a copy of a model whose prediction intervals are conformal, from held-out rows."""
     check_file_output(output, path, held_out)
-    options, model = (
-        RunOptions(backend=backend, precision=precision, threads=threads).options(),
-        load_model(path),
-    )
-    features, y, _ = read_held_out(model, held_out, encoding, targets)
-    save_model(intervals.calibrate(model, features, y, options), output)
+    options = RunOptions(backend=backend, precision=precision, threads=threads).keywords()
+    model = load_model(path)
+    X, y, _ = read_held_out(model, held_out, encoding, sheet, targets)
+    Predictor(model).calibrate(X, y, **options).save(output)
     rows = int(np.count_nonzero(~np.isnan(y).any(axis=1)))
     terminal.say(f"Wrote {output}, calibrated on {counted(rows, 'row')}.", quiet)

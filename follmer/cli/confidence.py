@@ -15,6 +15,7 @@ from follmer.cli.options import (
     ModelPath,
     Quiet,
     RunOptions,
+    Sheet,
     TableOutput,
     check_file_output,
 )
@@ -86,6 +87,7 @@ def confidence(
     running: RunOptions,
     output: TableOutput = "-",
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     quiet: Quiet = False,
 ) -> None:
     """Give confidence intervals for new rows, from the replicates that `bootstrap --save` kept."""
@@ -93,7 +95,7 @@ def confidence(
     options, model = running.options(), load_model(path)
     if model.kind != "bootstrap":
         raise FollmerError(f"{path} is a single fit; `follmer bootstrap --save` makes one with replicates")
-    rows = read_whole(conditions, encoding, asking.keep or (), model.encoder.used)
+    rows = read_whole(conditions, encoding, asking.keep or (), model.encoder.used, sheet=sheet)
     asking.check(model.encoder, rows, model.replicates - 1, is_stochastic(model, options))
     answer(model, rows, asking, options, output, quiet)
 

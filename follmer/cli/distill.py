@@ -14,13 +14,15 @@ from follmer.cli.options import (
     Quiet,
     RunOptions,
     Seed,
+    Sheet,
     Threads,
     check_file_output,
     comma_separated,
 )
 from follmer.engine.container import holds_images
-from follmer.engine.modelfile import load_model, save_model
+from follmer.engine.modelfile import load_model
 from follmer.engine.sampling import resolve_seed
+from follmer.predictor import Predictor
 from follmer.progress import progress_bar
 from follmer.tables.reader import read_table
 from follmer.train import distill as distillation
@@ -47,6 +49,7 @@ def distill(
     backend: Backend = "auto",
     threads: Threads = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     seed: Seed = None,
     quiet: Quiet = False,
 ) -> None:
@@ -57,16 +60,17 @@ def distill(
         from follmer.cli import images
 
         refuse({"hidden": hidden, "tolerance": tolerance != distillation.TOLERANCE or None}, "tables")
-        return images.distill(path, conditions, output, arrays, max_steps, seed, options, encoding, quiet)
+        return images.distill(
+            path, conditions, output, arrays, max_steps, seed, options, encoding, sheet, quiet
+        )
     refuse(changed(arrays) | {"max_steps": max_steps}, "images")
     widths = None if hidden is None else tuple(comma_separated("--hidden", [hidden], int))
-    model = load_model(path)
-    features = None if conditions is None else model.encoder.encode(read_table(conditions, encoding))
+    predictor = Predictor(load_model(path))
+    X = None if conditions is None else read_table(conditions, encoding, sheet)
     with progress_bar(terminal.shows_progress(quiet)) as progress:
-        generator = distillation.distill(
-            model, features, seed,
-            hidden=widths, tolerance=tolerance, backend=backend, threads=threads, progress=progress,
-        )  # fmt: skip
-    save_model(generator, output)
-    terminal.say(distillation.describe(generator), quiet)
+        generator = predictor.distill(
+            X, seed, hidden=widths, tolerance=tolerance, backend=backend, threads=threads, progress=progress
+        )
+    generator.save(output)
+    terminal.say(distillation.describe(generator.model_), quiet)
     terminal.say(f"Wrote {output} (seed {seed}).", quiet)

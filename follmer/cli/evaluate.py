@@ -13,19 +13,18 @@ from follmer.cli.options import (
     Outcomes,
     Quiet,
     RunOptions,
+    Sheet,
     check_file_output,
     comma_separated,
 )
 from follmer.cli.reading import read_held_out
 from follmer.engine.modelfile import load_model
-from follmer.engine.sampling import resolve_seed
 from follmer.phrases import counted
-from follmer.progress import progress_bar
-from follmer.reports import tables, write_report
+from follmer.predictor import Predictor
+from follmer.reports import tables
 from follmer.statistics import evaluation
-from follmer.statistics.outcomes import outcome_weights
-from follmer.statistics.segments import segments_of
 from follmer.statistics.summaries import checked_levels
+from follmer.tables.training import select
 
 
 def evaluate(
@@ -49,30 +48,29 @@ def evaluate(
     seed: Annotated[int, Option(metavar="N", help="For those draws.")] = 0,
     targets: Outcomes = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     quiet: Quiet = False,
 ) -> None:
     """Say what is off in a model, from held-out rows, and give its scores and what drives it."""
     if report is not None:
         check_file_output(report, path, test)
     wanted = checked_levels(comma_separated("--levels", [levels], float))
-    options, seed, model = running.options(), resolve_seed(seed), load_model(path)
-    features, y, rows = read_held_out(model, test, encoding, targets)
-    weights, segments = outcome_weights(rows, weight, y), segments_of(rows, by)
-    with progress_bar(terminal.shows_progress(quiet)) as progress:
-        found = evaluation.evaluate(
-            model,
-            features,
-            y,
-            options,
-            weights=weights,
-            by=segments,
-            levels=wanted,
-            draws=draws,
-            seed=seed,
-            progress=progress,
-        )
+    options = running.keywords()
+    model = load_model(path)
+    X, y, rows = read_held_out(model, test, encoding, sheet, targets)
+    found = Predictor(model).evaluate(
+        X,
+        y,
+        None if weight is None else select(rows, [weight]),
+        by=None if by is None else select(rows, [by]),
+        levels=wanted,
+        n_samples=draws,
+        random_state=seed,
+        report=report,
+        verbose=terminal.shows_progress(quiet),
+        **options,
+    )
     if report is not None:
-        write_report(found, model, report)
         terminal.say(f"Wrote {report}.", quiet)
     if as_json:
         terminal.print_json(found.summary())

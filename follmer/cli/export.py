@@ -17,8 +17,8 @@ from follmer.cli.options import (
 )
 from follmer.engine.container import holds_images
 from follmer.engine.modelfile import load_model
-from follmer.export.write import export_onnx
 from follmer.loading import load
+from follmer.predictor import Predictor
 
 
 def export(
@@ -52,8 +52,14 @@ def export(
         refuse(shaping, "tables")
         load(path).export_onnx(output, graph, solver=solver, steps=steps, closing_step=closing_step)
     else:
-        export_onnx(
-            load_model(path), output, graph,
-            solver=solver, steps=steps, closing_step=closing_step, form=form, rows=rows, draws=draws,
-        )  # fmt: skip
+        Predictor(load_model(path)).export_onnx(
+            output,
+            graph,
+            solver=solver,
+            steps=steps,
+            closing_step=closing_step,
+            form=form,
+            rows=rows,
+            draws=draws,
+        )
     terminal.say(f"Wrote the {graph} graph to {output}. Its output matches the engine's.", quiet)

@@ -5,7 +5,7 @@ import time
 from follmer.cli import terminal
 from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
 from follmer.cli.info import describe_solver, describe_targets
-from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, TrainPath, check_file_output
+from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, Sheet, TrainPath, check_file_output
 from follmer.cli.training import Training
 from follmer.engine.modelfile import save_model
 from follmer.engine.sampling import resolve_seed
@@ -20,6 +20,7 @@ def fit(
     arrays: Arrays,
     image_training: ImageTraining,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     seed: Seed = None,
     quiet: Quiet = False,
 ) -> None:
@@ -28,10 +29,11 @@ def fit(
     if train.lower().endswith(".npz"):
         from follmer.cli import images
 
+        refuse({"sheet": sheet}, "workbooks")
         return images.fit(train, output, training, arrays, image_training, seed, quiet)
     refuse(changed(arrays) | changed(image_training), "images, in a .npz file")
     settings, seed = training.settings(), resolve_seed(seed)
-    data = training.read(train, encoding, quiet)
+    data = training.read(train, encoding, sheet, quiet)
     start = time.perf_counter()
     with progress_bar(terminal.shows_progress(quiet)) as progress:
         model = fit_model(data, settings, seed, progress)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,20 @@ import numpy as np
 from follmer.cli import terminal
 from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
 from follmer.cli.info import describe_solver
-from follmer.cli.options import check_file_output, limit_torch_threads
+from follmer.cli.options import check_file_output
 from follmer.cli.reading import read_whole
 from follmer.cli.training import Training
 from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
 from follmer.images import archive, grid
-from follmer.images.distill import distill_images
-from follmer.images.fit import ImageSettings, fit_images
 from follmer.images.model import ImageModel
-from follmer.images.modelfile import load_image_model, save_image_model
+from follmer.images.modelfile import load_image_model
+from follmer.images.predictor import ImagePredictor
 from follmer.images.sampling import image_chunks, sampler_for
 from follmer.phrases import counted
 from follmer.progress import progress_bar
-from follmer.train.checkpoint import discard, resumable_seed
 
-_SHARED_SETTINGS = ("objective", "learning_rate", "max_steps", "backend")
+_SHARED_SETTINGS = ("objective", "learning_rate", "max_steps", "backend", "threads")
 
 
 def fit(
@@ -38,17 +35,18 @@ def fit(
     seed: int | None,
     quiet: bool,
 ) -> None:
+    from follmer.images.estimator import ImageFlow
+
     chosen = changed(training)
     shared = {name: chosen.pop(name) for name in _SHARED_SETTINGS if name in chosen}
-    Options(threads=chosen.pop("threads", None))
     refuse(chosen, "tables")
     if len(training.target) > 1:
         raise FollmerError("--target names the one array of images")
     checkpoint = own.checkpoint or f"{output}.parts"
     if Path(checkpoint).resolve() == Path(output).resolve():
         raise FollmerError("the checkpoint folder and the output have the same path")
-    settings = replace(ImageSettings(**shared, **changed(own)), checkpoint=checkpoint)
-    limit_torch_threads("torch", training.threads)
+    settings = shared | changed(own) | {"checkpoint": checkpoint}
+    flow = ImageFlow(**settings, random_state=seed, verbose=terminal.shows_progress(quiet))
     with archive.opened(train) as stored:
         images, mask = archive.named(stored, training.target[0]), _mask(stored, arrays, arrays.given is None)
         others = [name for name in stored if name != training.target[0]]
@@ -57,31 +55,27 @@ def fit(
             given = archive.only(stored, others, lambda array: array.shape[:1] == images.shape[:1])
         X = None if given is None else archive.named(stored, given)
 
-    seed, start = resumable_seed(checkpoint, seed), time.perf_counter()
-    try:
-        with progress_bar(terminal.shows_progress(quiet)) as progress:
-            model = fit_images(X, images, mask, settings, seed, progress)
-    except FollmerError:
-        discard(checkpoint, None)
-        raise
-    save_image_model(model, output)
-    discard(checkpoint, model.record["checkpoint"])
+    start = time.perf_counter()
+    with flow._fitting(X, images, mask):
+        flow.save(output)
+    model = flow.model_
     terminal.say(f"Learnt {counted(len(images), 'image')}, each given a {model.conditioning.kind}.", quiet)
     terminal.say(f"Solver: {describe_solver(model.solver)}.", quiet)
-    terminal.say(f"Wrote {output} in {time.perf_counter() - start:.1f} s (seed {seed}).", quiet)
+    terminal.say(
+        f"Wrote {output} in {time.perf_counter() - start:.1f} s (seed {model.record['seed']}).", quiet
+    )
 
 
 def sample(
     path: str, conditions: str, output: str, arrays: Arrays, draws: int, seed: int, options: Options,
-    encoding: str, quiet: bool,
+    encoding: str, sheet: str | None, quiet: bool,
 ) -> None:  # fmt: skip
     start, suffix = time.perf_counter(), Path(output).suffix.lower()
     if suffix not in (".png", *archive.SUFFIXES):
         raise FollmerError(f"images go to a .npy, .npz or .png file, not to {output}")
     check_file_output(output, path, conditions)
-    limit_torch_threads("torch", options.threads)
     model = load_image_model(path)
-    given = model.conditioning.read(*_conditions(model, conditions, arrays, encoding), model.response)
+    given = model.conditioning.read(*_conditions(model, conditions, arrays, encoding, sheet), model.response)
     shape = (len(given), draws, *model.outer_shape)
     if suffix == ".png":
         grid.check_grid(len(given), draws, model.shape)
@@ -110,17 +104,23 @@ def sample(
 
 def distill(
     path: str, conditions: str | None, output: str, arrays: Arrays, max_steps: int | None, seed: int,
-    options: Options, encoding: str, quiet: bool,
+    options: Options, encoding: str, sheet: str | None, quiet: bool,
 ) -> None:  # fmt: skip
-    limit_torch_threads("torch", options.threads)
-    model, settings = load_image_model(path), ImageSettings(max_steps=max_steps, backend=options.backend)
-    X, mask = (None, None) if conditions is None else _conditions(model, conditions, arrays, encoding)
-    with progress_bar(terminal.shows_progress(quiet)) as progress:
-        generator = distill_images(model, X, mask, settings, seed, progress)
-    save_image_model(generator, output)
+    model = load_image_model(path)
+    X, mask = (None, None) if conditions is None else _conditions(model, conditions, arrays, encoding, sheet)
+    generator = ImagePredictor(model).distill(
+        X,
+        seed,
+        mask=mask,
+        max_steps=max_steps,
+        backend=options.backend,
+        threads=options.threads,
+        verbose=terminal.shows_progress(quiet),
+    )
+    generator.save(output)
     terminal.say(
         f"One evaluation replaces {len(model.solver.table)}. From the same noise, its images lie "
-        f"{generator.solver.error:.2f} standard deviations from the model's.",
+        f"{generator.model_.solver.error:.2f} standard deviations from the model's.",
         quiet,
     )
     terminal.say(f"Wrote {output} (seed {seed}).", quiet)
@@ -131,14 +131,16 @@ def _mask(stored: archive.Archive, arrays: Arrays, by_default: bool) -> np.ndarr
     return None if name is None else archive.named(stored, name)
 
 
-def _conditions(model: ImageModel, path: str, arrays: Arrays, encoding: str) -> tuple[Any, Any]:
+def _conditions(
+    model: ImageModel, path: str, arrays: Arrays, encoding: str, sheet: str | None
+) -> tuple[Any, Any]:
     """X and the mask. Labels and vectors may also come in a table."""
     inpaints = model.conditioning.kind == "mask"
     if not path.lower().endswith(archive.SUFFIXES):
         refuse(changed(arrays), ".npz files")
         if inpaints:
             raise FollmerError("images to be inpainted come in a .npz or .npy file")
-        table = read_whole(path, encoding, ())
+        table = read_whole(path, encoding, (), sheet=sheet)
         if model.conditioning.encoder:
             return table, None
         if table.num_columns > 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
@@ -15,7 +15,7 @@ from follmer.tables.writer import check_output_path
 
 Value = TypeVar("Value")
 
-TABLE_FORMATS = "CSV or TSV (gzipped too), Parquet (a folder too), xlsx, .npy, or - for standard input"
+TABLE_FORMATS = "CSV, TSV, JSON lines, Parquet (a folder too), Feather, xlsx, .npy, or - for standard input"
 RUNNING_PANEL = "How it runs"
 
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file.")]
@@ -41,6 +41,9 @@ Outcomes = Annotated[
     Option("--target", metavar="COL", help="The outcomes' column, for each target. Default: as in training."),
 ]
 Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of text input, such as cp1252.")]
+Sheet = Annotated[
+    str | None, Option(metavar="NAME", help="The sheet to read, in a workbook of several tables.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Makes the result repeatable. Default: a fresh one.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only results, warnings and errors.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -49,7 +52,8 @@ Backend = Annotated[
     Option(metavar="NAME", help=f"One of {', '.join(BACKENDS)}.", rich_help_panel=RUNNING_PANEL),
 ]
 Threads = Annotated[
-    int | None, Option(metavar="N", help="CPU threads. Default: every core.", rich_help_panel=RUNNING_PANEL)
+    int | None,
+    Option(metavar="N", help="CPU threads. Default: all that it may use.", rich_help_panel=RUNNING_PANEL),
 ]
 SolverName = Annotated[
     str | None,
@@ -103,6 +107,10 @@ class RunOptions:
         options = Options(**asdict(self))
         limit_torch_threads(self.backend, self.threads)
         return options
+
+    def keywords(self) -> dict[str, Any]:
+        """As the Python methods take them."""
+        return vars(self.options())
 
 
 def limit_torch_threads(backend: str, threads: int | None) -> None:

@@ -14,6 +14,7 @@ from follmer.cli.options import (
     Quiet,
     RunOptions,
     Scheduler,
+    Sheet,
     TableOutput,
     comma_separated,
     for_targets,
@@ -21,9 +22,8 @@ from follmer.cli.options import (
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.errors import FollmerError
-from follmer.jobs.run import Files, run_job
-from follmer.jobs.work import PredictRequest
 from follmer.phrases import counted
+from follmer.predictor import Predictor
 from follmer.statistics import intervals
 from follmer.tables.writer import check_table_output
 
@@ -59,6 +59,7 @@ def predict(
     seed: Annotated[int, Option(metavar="N", help="For those draws. Nothing else here is random.")] = 0,
     keep: Keep = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     scheduler: Scheduler = None,
     part_rows: PartRows = None,
     quiet: Quiet = False,
@@ -68,24 +69,34 @@ def predict(
         check_table_output(output, [path, conditions])
     if method != "auto" and not interval:
         raise FollmerError("--method chooses the kind of interval, so it needs --interval, such as 0.9")
-    options, model = running.options(), load_model(path).fitted()
-    asked = PredictRequest.of(
-        mean,
-        comma_separated("--quantiles", quantiles, float),
-        comma_separated("--interval", interval, float),
-        method,
-        draws,
-        _thresholds(model, exceed or []),
+    options = running.keywords()
+    model = load_model(path)
+    done = Predictor(model).predict_to(
+        conditions,
+        output,
+        mean=mean,
+        quantiles=comma_separated("--quantiles", quantiles, float),
+        interval=comma_separated("--interval", interval, float),
+        method=method,
+        exceed=_thresholds(model, exceed or []),
+        n_samples=draws,
+        random_state=seed,
+        keep=keep or (),
+        encoding=encoding,
+        sheet=sheet,
+        client=scheduler,
+        part_rows=part_rows,
+        verbose=terminal.shows_progress(quiet, output),
+        **options,
     )
-    files = Files(conditions, output, keep or (), encoding, part_rows)
-    done = run_job(model, asked, files, options, seed, scheduler, terminal.shows_progress(quiet, output))
     terminal.say(f"Answered for {counted(done.rows, 'row')} ({done.where}).", quiet)
 
 
-def _thresholds(model: Model, texts: list[str]) -> dict[float, list[int]]:
-    thresholds: dict[float, list[int]] = {}
+def _thresholds(model: Model, texts: list[str]) -> dict[str, list[float]]:
+    names = model.response.names
+    thresholds: dict[str, list[float]] = {}
     for text in texts:
-        targets, values = for_targets("--exceed", text, model.response.names)
-        for value in comma_separated("--exceed", [values], float):
-            thresholds.setdefault(value, []).extend(targets)
+        targets, values = for_targets("--exceed", text, names)
+        for target in targets:
+            thresholds.setdefault(names[target], []).extend(comma_separated("--exceed", [values], float))
     return thresholds

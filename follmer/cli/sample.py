@@ -18,6 +18,7 @@ from follmer.cli.options import (
     RunOptions,
     Scheduler,
     Seed,
+    Sheet,
     TableOutput,
 )
 from follmer.engine.container import holds_images
@@ -25,9 +26,8 @@ from follmer.engine.limits import draw_count
 from follmer.engine.modelfile import load_model
 from follmer.engine.options import table_for
 from follmer.engine.sampling import resolve_seed
-from follmer.jobs.run import Files, run_job
-from follmer.jobs.work import Draws
 from follmer.phrases import counted
+from follmer.predictor import Predictor
 from follmer.tables.writer import check_table_output
 
 _TABLE_DRAWS, _IMAGE_DRAWS = 1000, 8
@@ -46,6 +46,7 @@ def sample(
     long: Annotated[bool, Option("--long", help="Write a row for each draw, not a column.")] = False,
     keep: Keep = None,
     encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     scheduler: Scheduler = None,
     part_rows: PartRows = None,
     seed: Seed = None,
@@ -61,14 +62,25 @@ def sample(
 
         refuse({"long": long or None, "keep": keep, "scheduler": scheduler, "part_rows": part_rows}, "tables")
         return images.sample(
-            path, conditions, output, arrays, draws, resolve_seed(seed), options, encoding, quiet
+            path, conditions, output, arrays, draws, resolve_seed(seed), options, encoding, sheet, quiet
         )
     refuse(changed(arrays), "images")
     if scheduler is None:
         check_table_output(output, [path, conditions])
-    model, files = load_model(path), Files(conditions, output, keep or (), encoding, part_rows)
-    done = run_job(
-        model, Draws(draws, long), files, options, seed, scheduler, terminal.shows_progress(quiet, output)
+    model = load_model(path)
+    done = Predictor(model).sample_to(
+        conditions,
+        output,
+        draws,
+        seed,
+        keep=keep or (),
+        long=long,
+        encoding=encoding,
+        sheet=sheet,
+        client=scheduler,
+        part_rows=part_rows,
+        verbose=terminal.shows_progress(quiet, output),
+        **running.keywords(),
     )
     terminal.say(
         f"Drew {model.replicates * draws:,} for each of {counted(done.rows, 'row')} in "

@@ -77,13 +77,15 @@ class Training:
         limit_torch_threads(self.backend, self.threads)
         return settings
 
-    def read(self, path: str, encoding: str, quiet: bool, target_means: bool = True) -> TrainingSet:
+    def read(
+        self, path: str, encoding: str, sheet: str | None, quiet: bool, target_means: bool = True
+    ) -> TrainingSet:
         """The prepared table, after showing how each column was read."""
         roles = {"weight": self.weight, "group": self.group}
         others = [(name, role) for role, name in roles.items() if name is not None]
         others += [(name, "dropped") for name in self.drop or ()]
         needed = [*self.target, *dict(others), *(self.categorical or ())]
-        table = read_whole(path, encoding, needed, answered_by_row=False)
+        table = read_whole(path, encoding, needed, answered_by_row=False, sheet=sheet)
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
         time = None if self.time == "none" else self.time
         data = prepare(*columns, categorical=self.categorical or (), target_means=target_means, time=time)

@@ -12,6 +12,7 @@ import numpy as np
 from follmer.engine.container import IMAGE_KINDS
 from follmer.engine.limits import MAX_DRAWS, MAX_THREADS, one_of, require_memory, whole_number
 from follmer.errors import FollmerError
+from follmer.kernels.cpu.threads import available_threads
 from follmer.tables.state import from_state
 
 METADATA_KEY, METADATA_FORMAT = "follmer", 1
@@ -51,7 +52,7 @@ class OnnxSampler:
         if device == "cuda":
             self.session = open_session(path, device, threads, capture=bool(metadata["fixed"]))
         self.targets, self.noisy_steps = len(metadata["targets"]), metadata["noisy_steps"]
-        self.chunk = _CUDA_CHUNK if device == "cuda" else _CPU_CHUNK * (threads or os.cpu_count() or 1)
+        self.chunk = _CUDA_CHUNK if device == "cuda" else _CPU_CHUNK * (threads or available_threads())
         tables = {name: np.array(table, np.float32) for name, table in metadata["category_tables"].items()}
         if not metadata["fixed"]:  # the graph holds the tables, and the encoder only reads the columns
             for at, column in enumerate(metadata["encoder"]["categorical"]):
@@ -184,7 +185,7 @@ def open_session(
     if device == "cuda":
         ort.preload_dlls()  # CUDA and cuDNN from pip's packages are not on the loader's path
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = threads or available_threads()
     options.log_severity_level = 4  # its failures are reported below, once
     # TF32, the provider's default, would err by more than the export was checked to.
     cuda = [(_CUDA, {"use_tf32": "0", "enable_cuda_graph": str(int(capture))})] * (device == "cuda")

@@ -1,6 +1,8 @@
 """The scikit-learn estimator for images."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, Self
 
@@ -12,8 +14,9 @@ from follmer.engine.options import Options
 from follmer.images.fit import ImageSettings, fit_images
 from follmer.images.model import ImageModel
 from follmer.images.predictor import ImagePredictor
+from follmer.kernels.cpu.threads import torch_threads
 from follmer.progress import progress_bar
-from follmer.train.checkpoint import discard, resumable_seed
+from follmer.train.checkpoint import resumable
 
 
 class ImageFlow(BaseEstimator, ImagePredictor):
@@ -36,6 +39,8 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         Used for fitting, and as the default afterwards.
     precision : {"auto", "float32"}
         Likewise. "auto" takes bfloat16 products where the hardware has them.
+    threads : int or None
+        Likewise. None uses the cores that the process may.
     checkpoint : path or None
         A folder that keeps the state of training until it ends. Fitting again with it resumes a stopped run.
     random_state : int, numpy generator or None
@@ -55,6 +60,7 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         batch_size: int = ImageSettings.batch_size,
         backend: str = "auto",
         precision: str = "auto",
+        threads: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         random_state: Any = None,
         verbose: bool = False,
@@ -67,6 +73,7 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         self.batch_size = batch_size
         self.backend = backend
         self.precision = precision
+        self.threads = threads
         self.checkpoint = checkpoint
         self.random_state = random_state
         self.verbose = verbose
@@ -77,17 +84,23 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         `X` is one label a row, a table of features, or `y` with some pixels hidden. For inpainting it may
         also be `None`, with a `mask` that is true at the observed pixels.
         """
+        with self._fitting(X, y, mask):
+            return self
+
+    @contextmanager
+    def _fitting(self, X: Any, y: Any, mask: Any) -> Iterator[None]:
+        """Fit. The checkpoint lasts to the end of the block, in which the result can be saved."""
         settings = ImageSettings(**{part.name: getattr(self, part.name) for part in fields(ImageSettings)})
-        seed = resumable_seed(self.checkpoint, self.random_state)
-        with progress_bar(bool(self.verbose)) as progress:
-            self.model_ = fit_images(X, y, mask, settings, seed, progress)
-        if self.checkpoint is not None:
-            discard(self.checkpoint, self.model_.record["checkpoint"])
-        return self
+        threads = self._default_options().threads
+        with resumable(self.checkpoint, self.random_state) as run:
+            with progress_bar(bool(self.verbose)) as progress, torch_threads(threads):
+                self.model_ = fit_images(X, y, mask, settings, run.seed, progress)
+            run.name = self.model_.record["checkpoint"]
+            yield
 
     def _fitted(self) -> ImageModel:
         check_is_fitted(self, "model_")
         return self.model_
 
     def _default_options(self) -> Options:
-        return Options(backend=self.backend, precision=self.precision)
+        return Options(backend=self.backend, precision=self.precision, threads=self.threads)

@@ -12,6 +12,7 @@ from follmer.images.fit import ImageSettings
 from follmer.images.model import ImageModel
 from follmer.images.modelfile import save_image_model
 from follmer.images.sampling import gathered, image_chunks
+from follmer.kernels.cpu.threads import torch_threads
 from follmer.progress import progress_bar
 
 
@@ -60,14 +61,13 @@ class ImagePredictor:
         mask: Any = None,
         max_steps: int | None = None,
         backend: str | None = None,
+        threads: int | None = None,
         verbose: bool = False,
     ) -> "ImagePredictor":
         """A generator that takes one evaluation an image, trained at `X`. Only labels may be left out."""
-        options = self._default_options()
-        settings = ImageSettings(
-            max_steps=max_steps, backend=backend or options.backend, precision=options.precision
-        )
-        with progress_bar(verbose) as progress:
+        options = chosen_options(self._default_options(), {"backend": backend, "threads": threads})
+        settings = ImageSettings(max_steps=max_steps, backend=options.backend, precision=options.precision)
+        with progress_bar(verbose) as progress, torch_threads(options.threads):
             return ImagePredictor(
                 distill_images(self._fitted(), X, mask, settings, resolve_seed(random_state), progress)
             )

@@ -15,6 +15,7 @@ from follmer.engine.sampling import check_noise
 from follmer.errors import FollmerError
 from follmer.images.model import ImageModel
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
+from follmer.kernels.cpu.threads import torch_threads
 from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.sampling_spec import NOISE_COLUMN
@@ -78,7 +79,9 @@ def final_states(
                 own,
                 {stage: np.array(values[place], order="C") for stage, values in (noise or {}).items()},
             )
-            yield place, sampler.states(chunk).unflatten(0, (-1, len(own)))
+            with torch_threads(options.threads):
+                states = sampler.states(chunk)
+            yield place, states.unflatten(0, (-1, len(own)))
 
 
 def image_chunks(
@@ -103,7 +106,8 @@ def image_chunks(
         # Clamping to the range would hide an infinity.
         if not z.isfinite().all():
             raise FollmerError("the field gave values that are not finite; try precision='float32'")
-        images = model.response.restored(z).cpu().numpy()
+        with torch_threads(options.threads):
+            images = model.response.restored(z).cpu().numpy()
         if model.conditioning.kind == "mask":
             partial = given[place[0], None]
             np.copyto(images, np.ma.getdata(partial), where=~np.ma.getmaskarray(partial))

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from follmer.engine.model import Model
@@ -25,6 +25,7 @@ class Files:
     output: str
     keep: Sequence[str] = ()
     encoding: str = "utf-8"
+    sheet: str | None = None
     part_rows: int | None = None  # on a cluster
 
 
@@ -47,15 +48,15 @@ def run_job(
     """`client` is a Dask client or a scheduler's address. Odd rows are warned of once, at the end."""
     table_for(model, options)
     keep = (files.keep,) if isinstance(files.keep, str) else tuple(files.keep or ())
-    # A cluster's client need not have its workers' GPU.
-    here = options if client is None else replace(options, backend="cpu")
-    job = Job(model, work, resolve_seed(random_state), options, keep, work.values_a_row(model, here))
+    job = Job(model, work, resolve_seed(random_state), options, keep, work.values_a_row(model))
     if client is None:
         if files.part_rows is not None:
             raise FollmerError("only a run on a cluster has parts")
         check_table_output(files.output, [files.conditions])
         done, messages = _run_here(job, files, bar)
     else:
+        if files.sheet is not None:
+            raise FollmerError("a cluster's input is Parquet, which has no sheets")
         from follmer.jobs.sharding import run_sharded
 
         with progress_bar(bar) as progress:
@@ -77,7 +78,7 @@ def run_job(
 def _run_here(job: Job, files: Files, bar: bool) -> tuple[Done, list[str]]:
     path, reached = job.path(), 0.0
     with (
-        open_table(files.conditions, files.encoding, job.model.encoder.used) as table,
+        open_table(files.conditions, files.encoding, job.model.encoder.used, files.sheet) as table,
         progress_bar(bar) as progress,
     ):
         find_columns(table.names, job.keep)

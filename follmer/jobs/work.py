@@ -4,23 +4,26 @@ Noise is keyed by a row's number in the whole table, so the two give the same re
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
 from follmer.engine.backends import get_sampler
-from follmer.engine.limits import draw_count
+from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.jobs.long_rows import draw_in_parts
 from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
 from follmer.statistics import intervals, probabilities, summaries
+from follmer.tables.by_row import one_number
+from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
 from follmer.tables.writer import Output, open_output
 
@@ -33,7 +36,7 @@ class Draws:
     draws: int
     long: bool = False
 
-    def values_a_row(self, model: Model, options: Options) -> int:
+    def values_a_row(self, model: Model) -> int:
         return model.replicates * draw_count(self.draws) * model.targets
 
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
@@ -69,26 +72,22 @@ class PredictRequest:
 
     @staticmethod
     def of(
-        mean: bool, quantiles: Iterable[float], levels: Iterable[float], method: str, draws: int,
-        thresholds: dict[float, list[int]],
-    ) -> "PredictRequest":  # fmt: skip
+        model: Model, mean: bool, quantiles: Any, levels: Any, method: str, draws: int, exceed: Any
+    ) -> "PredictRequest":
         """The mean is the default, if nothing else is asked."""
-        quantiles, levels = (list(dict.fromkeys(given)) for given in (quantiles, levels))
-        quantiles, levels = (
-            given and summaries.checked_levels(given).tolist() for given in (quantiles, levels)
-        )
-        for value in thresholds:
-            if not math.isfinite(value):
-                raise FollmerError(f"a value to exceed must be finite, not {value}")
-        return PredictRequest(
-            mean or not (quantiles or levels or thresholds), quantiles, levels, method, draws, thresholds
-        )
+        quantiles = _levels(quantiles)
+        levels = _levels(levels)
+        one_of("interval method", method, intervals.METHODS)
+        if method != "auto" and not levels:
+            raise FollmerError("method chooses the kind of interval, so it needs an interval, such as 0.9")
+        thresholds = _thresholds(model.response.names, exceed)
+        mean = mean or not (quantiles or levels or thresholds)
+        return PredictRequest(mean, quantiles, levels, method, draws, thresholds)
 
-    def values_a_row(self, model: Model, options: Options) -> int:
-        """Asking about one made-up row also shows whatever is wrong with the questions."""
-        return len(
-            self._answers(model, Piece(0, np.zeros((1, model.encoder.width), np.float32), None), 0, options)
-        )
+    def values_a_row(self, model: Model) -> int:
+        return (
+            self.mean + len(self.quantiles) + 2 * len(self.intervals) + len(self.thresholds)
+        ) * model.targets
 
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
         for piece in pieces:
@@ -156,6 +155,22 @@ class Job:
             for rows in self.work.write(self, pieces, out, behind):
                 advance(rows)
         return notices
+
+
+def _levels(given: Any) -> list[float]:
+    return list(dict.fromkeys(summaries.checked_levels(given).tolist())) if np.size(given) else []
+
+
+def _thresholds(names: Sequence[str], exceed: Any) -> dict[float, list[int]]:
+    """The targets that each value is asked of."""
+    by_name = exceed if isinstance(exceed, Mapping) else dict.fromkeys(names, exceed)
+    thresholds: dict[float, list[int]] = {}
+    for name, values in by_name.items():
+        for given in np.ravel(values):
+            if not math.isfinite(value := one_number(given, "exceed")):
+                raise FollmerError(f"a value to exceed must be finite, not {value}")
+            thresholds.setdefault(value, []).extend(find_columns(names, [str(name)]))
+    return thresholds
 
 
 def _label(number: float) -> str:

@@ -1,9 +1,11 @@
-"""Finished replicates on disk, so that an interrupted bootstrap resumes with the same result."""
+"""Unfinished work on disk, so that an interrupted bootstrap or image fit resumes with the same result."""
 
 import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
@@ -38,7 +40,25 @@ class Checkpoint:
         return folder / f"replicate-{self.name}-{number}.follmer"
 
 
-def resumable_seed(folder: Folder | None, random_state: object) -> int:
+@dataclass
+class Run:
+    seed: int
+    name: str | None = None  # what its files are called after, which the fit sets
+
+
+@contextlib.contextmanager
+def resumable(folder: Folder | None, random_state: object) -> Iterator[Run]:
+    """A run whose files stay in `folder` if it is stopped or fails, and go once it has ended well."""
+    run = Run(_seed(folder, random_state))
+    try:
+        yield run
+    except FollmerError:
+        _discard(folder, None)
+        raise
+    _discard(folder, run.name)
+
+
+def _seed(folder: Folder | None, random_state: object) -> int:
     """Without a `random_state`, a run leaves its fresh seed in the folder, for the next one to find."""
     if folder is None:
         return resolve_seed(random_state)
@@ -54,8 +74,10 @@ def resumable_seed(folder: Folder | None, random_state: object) -> int:
     return seed
 
 
-def discard(folder: Folder, name: str | None) -> None:
+def _discard(folder: Folder | None, name: str | None) -> None:
     """Remove the files of a finished run's checkpoint, and then the folder, unless other work is in it."""
+    if folder is None:
+        return
     with contextlib.suppress(OSError):
         for file in Path(folder).glob(f"*-{name}-*") if name else ():
             file.unlink()
