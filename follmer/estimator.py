@@ -63,6 +63,8 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         Likewise. None uses every core.
     categorical : sequence of str, int or bool, or None
         Columns, by name, position or mask, that hold categories though they look like numbers.
+    exposure : str, int or None
+        A column of `X`, by name or position, that multiplies the rate of events, such as a policy's length.
     time : str, int or None
         The column, by name or position, that orders the rows. Answers past its last training value widen as
         forward validation says. "auto" takes a lone date column.
@@ -91,6 +93,7 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         backend: str = Settings.backend,
         threads: int | None = Settings.threads,
         categorical: Sequence[str | int] | None = None,
+        exposure: str | int | None = None,
         time: str | int | None = "auto",
         random_state: Any = None,
         verbose: bool = False,
@@ -105,6 +108,7 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         self.backend = backend
         self.threads = threads
         self.categorical = categorical
+        self.exposure = exposure
         self.time = time
         self.random_state = random_state
         self.verbose = verbose
@@ -141,7 +145,7 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, target_means: bool = True
     ) -> TrainingSet:
         categorical = () if self.categorical is None else self.categorical
-        data = prepare(X, y, sample_weight, groups, categorical, target_means, self.time)
+        data = prepare(X, y, sample_weight, groups, categorical, target_means, self.time, self.exposure)
         if not data.encoder.names:
             raise FollmerError(
                 f"X has 0 feature(s) (shape=({len(data.features)}, 0)) while a minimum of 1 is required. "

@@ -49,13 +49,14 @@ class Predictor:
         noise: Any = None,
         step_noise: Any = None,
         first_row: int = 0,
+        dtype: Any = "float64",
         **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """Draws from each row's law: (rows, n_samples).
 
         `noise` is the starting noise, shaped as the result, and sets `n_samples`. A stochastic solver also
         takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
-        parts of a table get the draws that the whole would.
+        parts of a table get the draws that the whole would. `dtype` may be "float32".
         """
         model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         features = model.encoder.encode_lazily(X)
@@ -65,7 +66,15 @@ class Predictor:
             n_samples = given.shape[-2]
         seed = resolve_seed(random_state)
         draws = sampling.sample(
-            model, features, n_samples, seed, options, first_row=first_row, noise=noise, step_noise=step_noise
+            model,
+            features,
+            n_samples,
+            seed,
+            options,
+            first_row=first_row,
+            noise=noise,
+            step_noise=step_noise,
+            dtype=dtype,
         )
         return _shaped(model, draws)
 

@@ -19,7 +19,7 @@ from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.engine.options import Options, table_for
-from follmer.engine.sampling import condition, resolve_seed
+from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.sampling_spec import Batch, Flow, Transform
@@ -49,7 +49,7 @@ def bench(
     options, seed = running.options(), resolve_seed(seed)
     draw_count(draws)
     model = fit_diabetes(seed, options.threads, quiet)[0] if path is None else load_model(path)
-    flow = Flow(model.field, table_for(model, options), model.response.transform)
+    flow = Flow(model.field, table_for(model, options), Transform.identity(model.targets))
     limit_torch_threads("torch", options.threads)
     if rows is None:
         rows = max(1, (1024 if torch_device() == "cpu" else 16_384) // model.replicates)
@@ -59,7 +59,10 @@ def bench(
     )  # the plain loop's activations
     features = np.random.default_rng(seed).standard_normal((rows, model.encoder.width), np.float32)
     keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
-    batch = replace(condition(model, features, options.threads), draws=draws, keys=keys)
+    ones = np.ones((1, rows, model.targets))
+    batch = Batch(
+        model.conditioner(features, model.response, options.threads).conditions, 0 * ones, ones, draws, keys
+    )
 
     out = np.empty((model.replicates, rows, draws, model.targets))
     runs: dict[str, tuple[Callable[[], object], float]]

@@ -20,6 +20,7 @@ from follmer.cli.options import (
     check_file_output,
 )
 from follmer.cli.reading import read_whole
+from follmer.engine.laws import is_stochastic
 from follmer.engine.limits import draw_count
 from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
@@ -28,7 +29,6 @@ from follmer.errors import FollmerError
 from follmer.phrases import counted
 from follmer.reports.band import sweep, write_band_report
 from follmer.statistics import confidence as statistics
-from follmer.statistics.flowmap import is_stochastic
 from follmer.statistics.intervals import one_level
 from follmer.tables.encoder import Encoder
 from follmer.tables.notices import Notices

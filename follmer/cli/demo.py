@@ -8,7 +8,7 @@ from follmer.cli import terminal
 from follmer.cli.info import describe_solver
 from follmer.cli.options import Backend, Quiet, Seed, Threads
 from follmer.engine import sampling
-from follmer.engine.backends import get_sampler
+from follmer.engine.laws import drawing_path
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.progress import progress_bar
@@ -41,7 +41,7 @@ def demo(backend: Backend = "auto", threads: Threads = None, seed: Seed = 0, qui
     terminal.print_table(
         [("interval", "held-out coverage", "if calibrated", "mean width"), *coverage], numeric=True
     )
-    path = get_sampler(model, options, draws=_DRAWS)[1].path
+    path = drawing_path(model, options, _DRAWS)
     print(f"\nThroughput: {terminal.per_second(rate)} draws/s over {draws.size:,} draws ({path}).")
     print("For your own table: follmer fit TRAIN.csv --target COLUMN -o model.follmer")
 

@@ -1,6 +1,7 @@
 """`follmer info`."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from follmer.cli import terminal
@@ -8,6 +9,8 @@ from follmer.cli.options import AsJson, ModelPath
 from follmer.engine.container import holds_images, unpacked
 from follmer.engine.model import Model, Solver
 from follmer.engine.modelfile import load_model
+from follmer.engine.response import point_masses
+from follmer.kernels.law_spec import Support
 from follmer.kernels.sampling_spec import Network
 from follmer.phrases import counted, listed
 
@@ -20,15 +23,17 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
     if as_json:
         terminal.print_json(_facts(model))
         return
-    stack, scores = model.location_scale, model.conformal_scores
-    location = (
-        "none" if stack is None else f"{describe_layers(stack.network)}, {counted(stack.folds, 'fold')}"
-    )
+    scores = model.conformal_scores
+    networks = [
+        f"{describe_layers(each.network)}, {counted(each.folds, 'fold')}"
+        for each in model.conditioner.ensembles
+    ]
     overview = [
         ("kind", model.kind + f", {model.replicates:,} replicates" * (model.replicates > 1)),
         ("field", f"{describe_layers(model.field)}, {model.objective} objective"),
-        ("location and scale", location),
+        ("conditioner", "; ".join(networks) or "none"),
         ("solver", describe_solver(model.solver)),
+        *([("knots", describe_knots(model))] if model.knots else []),
         ("calibration", "none" if scores is None else counted(len(scores), "held-out row")),
     ]
     targets = [(name, f"target: {description}") for name, description in describe_targets(model)]
@@ -94,12 +99,34 @@ def describe_solver(solver: Solver) -> str:
     )
 
 
+def describe_knots(model: Model) -> str:
+    assert model.knots is not None
+    source = (
+        "from a generator"
+        if model.knots.generator
+        else "shared by all rows"
+        if model.unconditional
+        else "from the flow"
+    )
+    return f"{model.knots.count}, {source}, error {model.knots.error:.2%} of a standard deviation"
+
+
 def describe_targets(model: Model) -> list[tuple[str, str]]:
     def described(target: dict[str, Any]) -> str:
-        parts = ["whole numbers" if target["whole"] else "continuous"]
+        parts = ["whole numbers" if target["whole"] and target["step"] == 1 else "continuous"]
+        if target["values"]:
+            parts = [f"one of {counted(len(target['values']) + len(target['point_masses']), 'value')}"]
+        elif target["step"] and parts == ["continuous"]:
+            parts = [f"in steps of {target['step']:.10g}"]
         for word, end in (("at least", target["lower"]), ("at most", target["upper"])):
             parts += [f"{word} {end:.10g}"] * math.isfinite(end)
-        return ", ".join(parts + [f"a point mass at {atom:.10g}" for atom in target["point_masses"]])
+        parts += [f"a point mass at {mass:.10g}" for mass in target["point_masses"]]
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # the record comes from a file
+            parts += [
+                f"{side} tail of shape {tail['shape']:+.2f} from {100 * tail['level']:.5g}%"
+                for side, tail in target["tails"].items()
+            ]
+        return ", ".join(parts)
 
     return [(target["name"], described(target)) for target in _targets(model)]
 
@@ -109,21 +136,36 @@ def describe_layers(network: Network) -> str:
 
 
 def _targets(model: Model) -> list[dict[str, Any]]:
-    transform = model.response.transform
+    response, tails = model.response, model.record.get("tails")
+    tails = tails if isinstance(tails, list) and len(tails) == model.targets else [{}] * model.targets
     return [
         {
             "name": name,
-            "whole": bool(transform.whole[at]),
-            "lower": float(transform.lower[at]),
-            "upper": float(transform.upper[at]),
-            "point_masses": transform.atoms[at][transform.gaps[at] > 0].tolist(),
+            "whole": _is_whole(support),
+            "step": 0.0 if len(support.values) else support.step / support.divisor,
+            "values": support.values.tolist(),
+            # A soft bound is never reached, but it is the number that the user knows.
+            "lower": float(f"{response.lower[at]:.15g}") if abs(response.lower[at]) > 1e-300 else 0.0,
+            "upper": float(f"{response.upper[at]:.15g}") if abs(response.upper[at]) > 1e-300 else 0.0,
+            "point_masses": point_masses(support).tolist(),
+            "tails": tails[at],
         }
-        for at, name in enumerate(model.response.names)
+        for at, (name, support) in enumerate(zip(response.names, response.supports, strict=True))
     ]
 
 
+def _is_whole(support: Support) -> bool:
+    constant = support.least == support.greatest
+    numbers = (
+        [support.least] if constant else [support.step / support.divisor, support.origin / support.divisor]
+    )
+    return bool(constant or support.step) and all(
+        n % 1 == 0 for n in (*numbers, *support.values, *support.masses)
+    )
+
+
 def _facts(model: Model) -> dict[str, Any]:
-    stack = model.location_scale
+    stack = model.conditioner.ensembles[0] if model.conditioner.summaries else None
     return {
         "kind": model.kind,
         "replicates": model.replicates,
@@ -132,6 +174,12 @@ def _facts(model: Model) -> dict[str, Any]:
         "field": {"hidden": model.field.hidden, "objective": model.objective, "time_range": model.time_range},
         "location_scale": None if stack is None else {"hidden": stack.network.hidden, "folds": stack.folds},
         "solver": _solver_facts(model.solver),
+        "knots": model.knots
+        and {
+            "count": model.knots.count,
+            "generated": bool(model.knots.generator),
+            "error": model.knots.error,
+        },
         "calibration_rows": 0 if model.conformal_scores is None else len(model.conformal_scores),
         "record": model.record,
     }

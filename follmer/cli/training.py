@@ -36,6 +36,9 @@ class Training:
     ] = None
     weight: Annotated[str | None, _column("The rows' weights.")] = None
     group: Annotated[str | None, _column("Rows that share its value stay in one fold.")] = None
+    exposure: Annotated[str | None, _column("Multiplies the rate of events, as a policy's length does.")] = (
+        None
+    )
     time: Annotated[
         str,
         _column("The column that orders the rows, for forecasts. auto takes a lone date column; or none."),
@@ -88,7 +91,13 @@ class Training:
         table = read_whole(path, encoding, needed, answered_by_row=False, sheet=sheet)
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
         time = None if self.time == "none" else self.time
-        data = prepare(*columns, categorical=self.categorical or (), target_means=target_means, time=time)
+        data = prepare(
+            *columns,
+            categorical=self.categorical or (),
+            target_means=target_means,
+            time=time,
+            exposure=self.exposure,
+        )
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
         terminal.say(f"Using {len(data.targets):,} of {counted(len(table), 'row')}.", quiet)
         for line in terminal.aligned(described):

@@ -9,8 +9,9 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
-from follmer.kernels.cpu.interpolation import InterpolatingSampler, nodes_for
+from follmer.kernels.cpu.law import CpuLawSampler
 from follmer.kernels.cpu.sampler import CpuSampler
+from follmer.kernels.law_spec import LawSampler
 from follmer.kernels.sampling_spec import BackendUnavailable, Flow, Sampler, Transform
 
 _KEPT_SAMPLERS = 8
@@ -55,35 +56,26 @@ def make_sampler(flow: Flow, options: Options, half_precision: bool) -> Sampler:
     return CpuSampler(flow, half_precision and HAS_BF16_DOT, options.threads)
 
 
-def get_sampler(model: Model, options: Options, latent: bool = False, draws: int = 0) -> tuple[Flow, Sampler]:
-    """The model's flow and its sampler. With `latent`, no point mass, rounding or bound is applied.
-
-    `draws` is the count for each row, where the sampler makes their noise. With many it may interpolate.
-    """
-    kept, key = _samplers.setdefault(model, {}), (options, latent, nodes_for(draws))
-    found = kept.get(key)
+def get_sampler(model: Model, options: Options) -> tuple[Flow, Sampler]:
+    """The model's flow, and a sampler that integrates it to its final states."""
+    kept = _samplers.setdefault(model, {})
+    found = kept.get(options)
     if found is None:
-        found = _interpolating(model, options, latent, key[2]) if key[2] else _plain(model, options, latent)
+        flow = Flow(model.field, table_for(model, options), Transform.identity(model.targets))
+        half_precision = options.precision == "auto" and model.solver.reduced_precision
+        found = flow, make_sampler(flow, options, half_precision)
         if len(kept) >= _KEPT_SAMPLERS:
             kept.clear()
-        kept[key] = found
+        kept[options] = found
     return found
 
 
-def _plain(model: Model, options: Options, latent: bool) -> tuple[Flow, Sampler]:
-    transform = model.response.transform
-    if latent:
-        transform = Transform.identity(model.targets, transform.tail)
-    flow = Flow(model.field, table_for(model, options), transform)
-    return flow, make_sampler(flow, options, options.precision == "auto" and model.solver.reduced_precision)
+def get_law_sampler(options: Options) -> LawSampler:
+    if options.backend == "torch":
+        from follmer.kernels.law_reference import ReferenceLawSampler
+
+        return ReferenceLawSampler(torch_device())
+    return CpuLawSampler(options.threads)
 
 
-def _interpolating(model: Model, options: Options, latent: bool, nodes: int) -> tuple[Flow, Sampler]:
-    flow, plain = get_sampler(model, options, latent)
-    suits = options.precision == "auto" and flow.targets == 1 and not flow.stochastic
-    if suits and isinstance(plain, CpuSampler):
-        return flow, InterpolatingSampler(flow, plain, nodes)
-    return flow, plain
-
-
-_samplers: "WeakKeyDictionary[Model, dict[tuple[Any, ...], tuple[Flow, Sampler]]]" = WeakKeyDictionary()
+_samplers: "WeakKeyDictionary[Model, dict[Options, tuple[Flow, Sampler]]]" = WeakKeyDictionary()

@@ -18,7 +18,7 @@ from follmer import __version__
 from follmer.engine.limits import whole_number
 from follmer.errors import FollmerError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IMAGE_KINDS = ("image flow", "image generator")
 
 Arrays = dict[str, np.ndarray]

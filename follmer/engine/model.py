@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.location import LocationScale
+from follmer.engine.conditioner import Combine, Conditioner, Ensemble, combined_network
 from follmer.engine.response import Response
-from follmer.kernels.sampling_spec import Network
+from follmer.kernels.law_spec import Curve
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 from follmer.tables.encoder import Encoder
 
 KINDS = ("flow", "generator", "bootstrap")
+KNOT_REACH = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,17 @@ class Solver:
     table: np.ndarray  # (evaluations, TABLE_COLUMNS), float64
     reduced_precision: bool  # 16-bit products also stay within the error allowed
     error: float  # the mean error at the lowest precision allowed, in conditional standard deviations
+
+
+@dataclass(frozen=True, eq=False)
+class Knots:
+    """How one target's flow map is held for each row: its states at evenly spaced scores on ±KNOT_REACH."""
+
+    count: int  # odd
+    # The Föllmer paper's end-to-end generator (section 3). From the field's condition, it gives how far each
+    # state lies from its score. Without one, the flow is integrated at each score.
+    generator: Ensemble | None
+    error: float  # the mean distance from the flow's own draws, in conditional standard deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +73,13 @@ class Model(AnyModel):
     """In a "bootstrap", replicate 0 is the fit to the real data. The other kinds have one replicate."""
 
     encoder: Encoder
-    location_scale: LocationScale | None  # None for the papers' plain field
+    conditioner: Conditioner
     field: Network  # one member a replicate
+    residuals: Curve  # (replicates, targets, ·): from the flow's final state to the residual
+    knots: Knots | None = None  # for one target, from format 2 on
+    # (replicates, targets, ·), for several targets with point masses: from the final state to a normal score.
+    # It undoes what the flow's errors would do to each mass's share.
+    margins: Curve | None = None
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
     feature_summary: FeatureSummary | None = None
 
@@ -73,50 +91,48 @@ class Model(AnyModel):
     def targets(self) -> int:
         return self.field.outputs
 
+    @cached_property
+    def condition_width(self) -> int:
+        return self.field.inputs - self.targets - TIME_INPUTS
+
+    @cached_property
+    def unconditional(self) -> bool:
+        """Whether the field ignores its condition, so that all rows share one shape."""
+        return not self.field.weights[0][:, self.targets + TIME_INPUTS :].any()
+
     def fitted(self) -> "Model":
         """The fit to the real data: replicate 0 of a bootstrap, and any other model itself."""
         return replace(self.select(0), kind="flow") if self.kind == "bootstrap" else self
 
     def select(self, replicate: int) -> "Model":
-        stack, own = self.location_scale, slice(replicate, replicate + 1)
-        if stack is not None:
-            stack = replace(
-                stack,
-                network=stack.network.select(slice(own.start * stack.folds, own.stop * stack.folds)),
-                summary_centre=stack.summary_centre[own],
-                summary_spread=stack.summary_spread[own],
-            )
-        return replace(self, field=self.field.select(own), location_scale=stack)
+        return Model.combined([self], lambda arrays: arrays[0][replicate : replicate + 1])
 
     def put(self, replicate: int, part: "Model") -> "Model":
         """Overwrite one replicate with a model of one, and return a view of it."""
-        own = self.select(replicate)
-        for stored, values in zip(own._weights(), part._weights(), strict=True):
-            stored[...] = values
-        return own
 
-    def _weights(self) -> list[np.ndarray]:
-        found, stack = [*self.field.weights, *self.field.biases], self.location_scale
-        if stack is not None:
-            found += [
-                *stack.network.weights,
-                *stack.network.biases,
-                stack.summary_centre,
-                stack.summary_spread,
-            ]
-        return found
+        def overwrite(arrays: list[np.ndarray]) -> np.ndarray:
+            arrays[0][...] = arrays[1]
+            return arrays[0]
+
+        return Model.combined([self.select(replicate), part], overwrite)
 
     @staticmethod
     def join(parts: "list[Model]") -> "Model":
-        """One bootstrap from models that differ only in their replicates' weights."""
-        stacks = [part.location_scale for part in parts if part.location_scale]
-        stack = None
-        if stacks:
-            stack = replace(
-                stacks[0],
-                network=Network.join([each.network for each in stacks]),
-                summary_centre=np.concatenate([each.summary_centre for each in stacks]),
-                summary_spread=np.concatenate([each.summary_spread for each in stacks]),
-            )
-        field = Network.join([part.field for part in parts])
-        return replace(parts[0], kind="bootstrap", field=field, location_scale=stack)
+        """One bootstrap from models that differ only in their replicates."""
+        return replace(Model.combined(parts, np.concatenate), kind="bootstrap")
+
+    @staticmethod
+    def combined(parts: "list[Model]", combine: Combine) -> "Model":
+        """The first model, with `combine` applied to each array that has a first axis of replicates."""
+
+        def curve(name: str) -> Any:
+            curves = [getattr(part, name) for part in parts]
+            return curves[0] and Curve(combine([each.values for each in curves]), curves[0].reach)
+
+        return replace(
+            parts[0],
+            conditioner=Conditioner.combined([part.conditioner for part in parts], combine),
+            field=combined_network([part.field for part in parts], 1, combine),
+            residuals=curve("residuals"),
+            margins=curve("margins"),
+        )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from follmer.atomic import atomic_write
+from follmer.engine.conditioner import Conditioner, Ensemble
 from follmer.engine.container import (
     IMAGE_KINDS,
     Arrays,
@@ -19,14 +20,20 @@ from follmer.engine.container import (
     unpacked,
 )
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
-from follmer.engine.location import LocationScale
-from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Model, Solver
+from follmer.engine.migration import from_format_1
+from follmer.engine.model import KINDS, FeatureSummary, Knots, Model, Solver
 from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
-from follmer.kernels.sampling_spec import TABLE_COLUMNS, TAIL_REACH, TIME_INPUTS, Network, Transform
+from follmer.kernels.law_spec import RULES, Curve, Support
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Network
 from follmer.kernels.training_spec import PiecewiseLinearEncoding
+from follmer.tables.encoder import Encoder
 from follmer.tables.state import from_state, to_state
+
+_SUPPORT_LISTS = ("masses", "values", "plateaus")
+_MAX_KNOTS = 1 << 16
+_MAX_REACH = 30.0  # of `mean_link`, so that its exponential stays finite
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
@@ -35,14 +42,43 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def model_bytes(model: Model) -> bytes:
-    stack, (description, arrays) = model.location_scale, shared_parts(model)
+    response, solver, conditioner, knots = model.response, model.solver, model.conditioner, model.knots
     encoder, encoder_arrays = to_state(model.encoder)
-    description |= {"encoder": encoder, "folds": 0 if stack is None else stack.folds}
+    description = {
+        "kind": model.kind,
+        "targets": response.names,
+        "flat": response.flat,
+        "objective": model.objective,
+        "time_range": model.time_range,
+        "solver": {part.name: getattr(solver, part.name) for part in fields(solver) if part.name != "table"},
+        "record": model.record,
+        "encoder": encoder,
+        "folds": [ensemble.folds for ensemble in conditioner.ensembles],
+        "knots": knots and {"count": knots.count, "error": knots.error},
+    }
+    arrays = {
+        "response.offset": response.offset,
+        "response.unit": response.unit,
+        "solver.table": solver.table,
+    }
     arrays |= prefixed("encoder", encoder_arrays) | _layers("field", model.field)
-    if stack is not None:
-        arrays |= _named("ramps", stack.ramps) | _layers("location", stack.network)
-        arrays["location.reach"] = stack.reach
-        arrays |= {"summary.centre": stack.summary_centre, "summary.spread": stack.summary_spread}
+    arrays |= _named("residuals", model.residuals)
+    rules = [[getattr(support, name) for name in (*RULES, "counted")] for support in response.supports]
+    arrays["support.rules"] = np.array(rules, np.float64)
+    for target, support in enumerate(response.supports):
+        lists = {name: getattr(support, name) for name in _SUPPORT_LISTS}
+        arrays |= prefixed(f"support.{target}", {name: part for name, part in lists.items() if len(part)})
+    arrays |= {
+        f"conditioner.{name}": getattr(conditioner, name) for name in ("bias", "centre", "spread", "reach")
+    }
+    for place, ensemble in enumerate(conditioner.ensembles):
+        arrays |= _layers(f"conditioner.{place}", ensemble.network) | _named(
+            f"conditioner.{place}.ramps", ensemble.ramps
+        )
+    if knots and knots.generator:
+        arrays |= _layers("knots", knots.generator.network)
+    if model.margins is not None:
+        arrays |= _named("margins", model.margins)
     if model.conformal_scores is not None:
         arrays["conformal.scores"] = model.conformal_scores
     if model.feature_summary is not None:
@@ -53,49 +89,12 @@ def model_bytes(model: Model) -> bytes:
 def load_model(path: str | os.PathLike[str]) -> Model:
     with unpacked(path) as (description, arrays):
         require(description["kind"] not in IMAGE_KINDS, "it draws images, and this works only with tables")
+        if description["format"] == 1:
+            description, arrays = from_format_1(description, arrays)
         return _build(description, arrays)
 
 
-def shared_parts(model: AnyModel) -> tuple[Description, Arrays]:
-    """What models of tables and of images store alike."""
-    response, solver = model.response, model.solver
-    description = {
-        "kind": model.kind,
-        "targets": response.names,
-        "flat": response.flat,
-        "objective": model.objective,
-        "time_range": model.time_range,
-        "solver": {part.name: getattr(solver, part.name) for part in fields(solver) if part.name != "table"},
-        "record": model.record,
-    }
-    arrays = {
-        "response.offset": response.offset,
-        "response.unit": response.unit,
-        "solver.table": solver.table,
-    }
-    return description, arrays | _named("transform", response.transform)
-
-
-def read_shared_parts(description: Description, arrays: Arrays) -> dict[str, Any]:
-    """The inverse of `shared_parts`: the fields of `AnyModel`, by name."""
-    kind, objective, record = description["kind"], description["objective"], description["record"]
-    require(kind in (*KINDS, *IMAGE_KINDS) and objective in OBJECTIVES, "its kind or objective is unknown")
-    require(isinstance(record, dict), "its record is not an object")
-    earliest, latest = map(float, description["time_range"])
-    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
-    solver = _solver(description["solver"], arrays)
-    require(kind.endswith("generator") == (solver.name == "generator"), "its solver does not suit its kind")
-    return {
-        "kind": kind,
-        "response": _response(description, arrays),
-        "objective": objective,
-        "time_range": (earliest, latest),
-        "solver": solver,
-        "record": record,
-    }
-
-
-def _named(prefix: str, record: Transform | PiecewiseLinearEncoding | FeatureSummary) -> Arrays:
+def _named(prefix: str, record: Curve | PiecewiseLinearEncoding | FeatureSummary) -> Arrays:
     return {f"{prefix}.{part.name}": np.asarray(getattr(record, part.name)) for part in fields(record)}
 
 
@@ -104,7 +103,7 @@ def _layers(prefix: str, network: Network) -> Arrays:
     return {f"{prefix}.{kind}.{layer}": a for kind, layers in parts.items() for layer, a in enumerate(layers)}
 
 
-def _network(arrays: Arrays, prefix: str, members: int | None, inputs: int, outputs: int) -> Network:
+def _network(arrays: Arrays, prefix: str, members: int | None, inputs: int, outputs: int | None) -> Network:
     weights, biases = [], []
     for layer in range(sum(f"{prefix}.weight.{layer}" in arrays for layer in range(MAX_LAYERS + 2))):
         weights.append(checked(arrays, f"{prefix}.weight.{layer}", np.float32, members, inputs, None))
@@ -112,7 +111,10 @@ def _network(arrays: Arrays, prefix: str, members: int | None, inputs: int, outp
         biases.append(checked(arrays, f"{prefix}.bias.{layer}", np.float32, members, inputs))
     network = Network(tuple(weights), tuple(biases))
     layer_widths(f"the {prefix} network", network.hidden)
-    require(network.outputs == outputs and network.members > 0, f"the {prefix} network has the wrong shape")
+    require(
+        outputs in (None, network.outputs) and network.members > 0,
+        f"the {prefix} network has the wrong shape",
+    )
     return network
 
 
@@ -124,40 +126,90 @@ def _response(description: Description, arrays: Arrays) -> Response:
     require(
         distinct and isinstance(description["targets"], list), "its targets are not a list of distinct names"
     )
-    atoms = checked(arrays, "transform.atoms", np.float64, targets, None)
-    transform = Transform(
-        tail=float(checked(arrays, "transform.tail", np.float64, finite=False)),
-        atoms=atoms,
-        gaps=checked(arrays, "transform.gaps", np.float64, *atoms.shape),
-        whole=checked(arrays, "transform.whole", np.float64, targets),
-        lower=checked(arrays, "transform.lower", np.float64, targets, finite=False),
-        upper=checked(arrays, "transform.upper", np.float64, targets, finite=False),
+    rules = checked(arrays, "support.rules", np.float64, targets, len(RULES) + 1, finite=False)
+    supports = tuple(
+        _support(own, under(f"support.{target}", arrays)) for target, own in enumerate(rules.tolist())
     )
     offset, unit = (checked(arrays, f"response.{name}", np.float64, targets) for name in ("offset", "unit"))
-    monotone = transform.tail > 0 and (transform.gaps >= 0).all() and (unit >= 0).all()
-    require(monotone and (transform.lower <= transform.upper).all(), "its output transform is not monotone")
-    finite = (transform.lower < np.inf).all() and (transform.upper > -np.inf).all()
-    require(finite and np.isin(transform.whole, (0, 1)).all(), "its output transform is out of range")
-    return Response(names, bool(description["flat"]) and targets == 1, offset, unit, transform)
+    require((unit >= 0).all(), "its units are negative")
+    return Response(names, bool(description["flat"]) and targets == 1, offset, unit, supports)
 
 
-def _location_scale(arrays: Arrays, folds: int, features: int, field: Network) -> LocationScale:
-    columns = checked(arrays, "ramps.columns", np.int64, None)
+def _support(rules: list[float], arrays: Arrays) -> Support:
+    shapes = {"masses": (None,), "values": (None,), "plateaus": (None, 2)}
+    parts: dict[str, Any] = {name: checked(arrays, name, np.float64, *shapes[name]) for name in arrays}
+    parts |= dict(zip(RULES, rules[:-1], strict=True))
+    support = Support(**parts, counted=bool(rules[-1]))
+    sizes = np.array([support.softness, support.step, support.divisor, abs(support.origin)])
+    bounded = support.floor < support.ceiling and -np.inf < support.greatest >= support.least < np.inf
+    rising = all((np.diff(part) > 0).all() for part in (support.masses, support.values))
+    require(
+        ((sizes >= 0) & (sizes < np.inf)).all()
+        and support.divisor > 0
+        and bounded
+        and rising
+        and (support.plateaus[:, 1] > 0).all(),
+        "a target's support is out of range",
+    )
+    listed = len(support.values)
+    require(
+        not listed
+        or (support.step, support.origin, support.divisor, support.least, support.greatest)
+        == (1, 0, 1, 0, listed - 1),
+        "a target's list of values does not match its range",
+    )
+    return support
+
+
+def _curve(arrays: Arrays, name: str, field: Network) -> Curve:
+    values = checked(arrays, f"{name}.values", np.float32, field.members, field.outputs, None)
+    reach = float(checked(arrays, f"{name}.reach", np.float64))
+    whole_number(f"the knots of {name}", values.shape[2], 2, _MAX_KNOTS)
+    require(1 <= reach <= _MAX_REACH and (np.diff(values) >= 0).all(), f"{name} is not a rising curve")
+    return Curve(values, reach)
+
+
+def _ensemble(arrays: Arrays, prefix: str, folds: int, replicates: int, features: int) -> Ensemble:
+    columns = checked(arrays, f"{prefix}.ramps.columns", np.int64, None)
     low, high, centre = (
-        checked(arrays, f"ramps.{name}", np.float32, len(columns)) for name in ("low", "high", "centre")
+        checked(arrays, f"{prefix}.ramps.{name}", np.float32, len(columns))
+        for name in ("low", "high", "centre")
     )
     require(((columns >= 0) & (columns < features) & (low < high)).all(), "its ramps are out of range")
-    network = _network(arrays, "location", field.members * folds, features + len(columns), 2 * field.outputs)
-    middle, spread = (
-        checked(arrays, f"summary.{name}", np.float32, field.members, network.outputs)
-        for name in ("centre", "spread")
+    members = replicates * whole_number("folds", folds, 1, 1024)
+    network = _network(arrays, prefix, members, features + len(columns), None)
+    return Ensemble(network, folds, PiecewiseLinearEncoding(columns, low, high, centre))
+
+
+def _conditioner(
+    description: Description, arrays: Arrays, encoder: Encoder, response: Response
+) -> Conditioner:
+    centre = checked(arrays, "conditioner.centre", np.float32, None, None)
+    (replicates, summaries), targets = centre.shape, len(response.names)
+    outputs = summaries + sum(len(support.masses) for support in response.supports)
+    ensembles = tuple(
+        _ensemble(arrays, f"conditioner.{place}", folds, replicates, encoder.width)
+        for place, folds in enumerate(description["folds"])
     )
-    require((spread > 0).all(), "summary.spread is not positive")
-    reach = checked(arrays, "location.reach", np.float64, field.outputs)
-    require(((reach >= 0) & (reach <= TAIL_REACH)).all(), "location.reach is out of range")
-    return LocationScale(
-        network, folds, PiecewiseLinearEncoding(columns, low, high, centre), reach, middle, spread
+    complete = summaries in (0, 2 * targets) and sum(each.network.outputs for each in ensembles) == outputs
+    require(complete, "its conditioner has the wrong outputs")
+    bias = checked(arrays, "conditioner.bias", np.float32, replicates, outputs)
+    spread = checked(arrays, "conditioner.spread", np.float32, *centre.shape)
+    reach = checked(arrays, "conditioner.reach", np.float64, targets)
+    require(
+        (spread > 0).all() and ((reach >= 0) & (reach <= _MAX_REACH)).all(), "its conditioner is out of range"
     )
+    return Conditioner(ensembles, bias, centre, spread, reach, encoder.exposure)
+
+
+def _knots(description: Description, arrays: Arrays, field: Network) -> Knots:
+    count, generator = whole_number("the number of knots", description["count"], 3, _MAX_KNOTS), None
+    require(count % 2 and field.outputs == 1, "its knots do not suit its field")
+    if "knots.weight.0" in arrays:
+        require(field.members == 1, "a bootstrap has no generator of knots")
+        network = _network(arrays, "knots", 1, field.inputs - 1 - TIME_INPUTS, count)
+        generator = Ensemble(network, 1, PiecewiseLinearEncoding())
+    return Knots(count, generator, float(description["error"]))
 
 
 def _feature_summary(arrays: Arrays, features: int) -> FeatureSummary:
@@ -191,12 +243,21 @@ def _solver(description: Description, arrays: Arrays) -> Solver:
 
 
 def _build(description: Description, arrays: Arrays) -> Model:
-    shared = read_shared_parts(description, arrays)
-    encoder = from_state(description["encoder"], under("encoder", arrays))
-    folds, targets = whole_number("folds", description["folds"], 0, 1024), len(shared["response"].names)
-    inputs = targets + TIME_INPUTS + encoder.width + (2 * targets if folds else 0)
-    field = _network(arrays, "field", None if shared["kind"] == "bootstrap" else 1, inputs, targets)
-    stack = _location_scale(arrays, folds, encoder.width, field) if folds else None
+    kind, objective, record = description["kind"], description["objective"], description["record"]
+    require(kind in KINDS and objective in OBJECTIVES, "its kind or objective is unknown")
+    require(isinstance(record, dict), "its record is not an object")
+    earliest, latest = map(float, description["time_range"])
+    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
+    solver = _solver(description["solver"], arrays)
+    require((kind == "generator") == (solver.name == "generator"), "its solver does not suit its kind")
+    response, encoder = (
+        _response(description, arrays),
+        from_state(description["encoder"], under("encoder", arrays)),
+    )
+    conditioner, targets = _conditioner(description, arrays, encoder, response), len(response.names)
+    inputs = targets + TIME_INPUTS + encoder.width + conditioner.summaries
+    field = _network(arrays, "field", len(conditioner.bias), inputs, targets)
+    require(kind == "bootstrap" or field.members == 1, "it has replicates, but is no bootstrap")
     scores = (
         checked(arrays, "conformal.scores", np.float64, None, targets)
         if "conformal.scores" in arrays
@@ -205,10 +266,18 @@ def _build(description: Description, arrays: Arrays) -> Model:
     require(scores is None or len(scores), "its calibration has no rows")
     feature_summary = _feature_summary(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
+        kind=kind,
+        response=response,
+        objective=objective,
+        time_range=(earliest, latest),
+        solver=solver,
+        record=record,
         encoder=encoder,
-        location_scale=stack,
+        conditioner=conditioner,
         field=field,
+        residuals=_curve(arrays, "residuals", field),
+        knots=None if description["knots"] is None else _knots(description["knots"], arrays, field),
+        margins=_curve(arrays, "margins", field) if "margins.values" in arrays else None,
         conformal_scores=scores,
         feature_summary=feature_summary,
-        **shared,
     )

@@ -3,23 +3,24 @@
 Noise is keyed by a row's global number, so chunks, threads and processes cannot change a draw.
 """
 
+import math
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from follmer.engine.backends import get_sampler
+from follmer.engine.laws import CHUNK_VALUES, RowLaws, rows_per_chunk
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
-from follmer.engine.options import Options
+from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
+from follmer.kernels.law_spec import Counters
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.kernels.sampling_spec import NOISE_COLUMN, Batch, Flow, adds_noise, noisy_steps
+from follmer.kernels.sampling_spec import NOISE_COLUMN, adds_noise, noisy_steps
 from follmer.tables.encoder import LazyFeatures
 
-CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
 DEFAULTS = Options()
 
 
@@ -32,29 +33,6 @@ def resolve_seed(random_state: Any) -> int:
     return whole_number("the seed", random_state, 0, 2**64 - 1)
 
 
-def rows_per_chunk(model: Model, draws: int) -> int:
-    return max(1, CHUNK_VALUES // (model.replicates * (model.field.inputs + draws * model.targets)))
-
-
-def condition(model: Model, features: np.ndarray, threads: int | None = None) -> Batch:
-    """All that depends on the rows alone, as a batch whose draws and noise are still to be set."""
-    return Batch(*_by_row(model, features, threads), 1, np.zeros(model.replicates, np.uint64))
-
-
-def _by_row(
-    model: Model, features: np.ndarray, threads: int | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    response, stack, features = (
-        model.response,
-        model.location_scale,
-        np.ascontiguousarray(features, np.float32),
-    )
-    if stack is not None:
-        return stack.finish(features, stack.summarise(features, threads), response)
-    ones = np.ones((1, len(features), model.targets))
-    return features[None], response.offset * ones, response.unit * ones
-
-
 def sample(
     model: Model,
     features: np.ndarray | LazyFeatures,
@@ -65,27 +43,26 @@ def sample(
     first_row: int = 0,
     noise: np.ndarray | None = None,
     step_noise: np.ndarray | None = None,
+    dtype: DTypeLike = np.float64,
 ) -> np.ndarray:
-    """(replicates, rows, draws, targets) in float64.
+    """(replicates, rows, draws, targets).
 
     `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
-    draws = draw_count(draws)
+    draws, kind = draw_count(draws), result_type(dtype)
     shape = (len(features), draws, model.targets)
-    require_memory(model.replicates * len(features) * draws * model.targets)
-    flow, sampler = get_sampler(model, options, draws=draws if noise is None else 0)
-    if given := noise is not None or step_noise is not None:
-        check_noise(flow.table, shape, noise, step_noise)
+    require_memory(model.replicates * math.prod(shape) * kind.itemsize // 8)
+    table = table_for(model, options)
+    if noise is not None or step_noise is not None:
+        check_noise(table, shape, noise, step_noise)
 
-    out = np.empty((model.replicates, *shape))
-    for rows, batch in _batches(model, features, draws, draws, seed, options, first_row):
-        if given:
-            batch = _with_noise(flow, batch, rows, noise, step_noise)
-        if (place := out[:, rows]).flags.c_contiguous:
-            sampler.draw(batch, place)
-        else:
-            sampler.draw(batch, part := np.empty(place.shape))
-            place[:] = part
+    out = np.empty((model.replicates, *shape), kind)
+    for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
+        place, steps = out[:, rows, part], None
+        if step_noise is not None:
+            steps = np.zeros((len(table), *place.shape), np.float32)
+            steps[table[:, NOISE_COLUMN] != 0] = step_noise[:, None, rows, part]
+        laws.draw(counters if noise is None else noise[None, rows, part], place, draws, counters, steps)
     return out
 
 
@@ -98,31 +75,42 @@ def moments(
     *,
     first_row: int = 0,
 ) -> np.ndarray:
-    """The mean and variance of `sample`'s draws, which are never stored: (replicates, rows, targets, 2)."""
+    """The mean and variance of `sample`'s draws, a chunk at a time: (replicates, rows, targets, 2)."""
     draws = draw_count(draws)
-    require_memory(model.replicates * len(features) * model.targets * 2)
-    sampler = get_sampler(model, options)[1]
-    out = np.empty((model.replicates, len(features), model.targets, 2))
-    for rows, batch in _batches(model, features, draws, 2, seed, options, first_row):
-        sampler.moments(batch, part := np.empty(out[:, rows].shape))
-        out[:, rows] = part
-    return out
+    require_memory(model.replicates * len(features) * model.targets * 5)
+    pivot, first, second = np.zeros((3, model.replicates, len(features), model.targets))
+    for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
+        drawn = np.empty((*pivot[:, rows].shape, part.stop - part.start))
+        laws.draw(counters, drawn.swapaxes(2, 3), draws)
+        if not part.start:  # sums about a draw keep their digits, whatever the offset
+            pivot[:, rows] = drawn[..., 0]
+        drawn -= pivot[:, rows, :, None]
+        first[:, rows] += drawn.sum(axis=3)
+        second[:, rows] += np.square(drawn, out=drawn).sum(axis=3)
+    return np.stack([pivot + first / draws, np.maximum(second / draws - (first / draws) ** 2, 0)], axis=3)
 
 
-def _batches(
-    model: Model,
-    features: np.ndarray | LazyFeatures,
-    draws: int,
-    stored: int,
-    seed: int,
-    options: Options,
-    first_row: int,
-) -> Iterator[tuple[slice, Batch]]:
+def chunks(
+    model: Model, features: np.ndarray | LazyFeatures, draws: int, seed: int, options: Options, first_row: int
+) -> Iterator[tuple[tuple[slice, slice], RowLaws, Counters]]:
+    """The rows and draws of each chunk of a job, with their laws and their noise."""
     first_row = whole_number("first_row", first_row, 0, 2**62)
-    keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), rows_per_chunk(model, stored)
-    for start in range(0, len(features), size):
-        rows = slice(start, start + size)
-        yield rows, Batch(*_by_row(model, features[rows], options.threads), draws, keys, first_row + start)
+    keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
+    height = rows_per_chunk(model, draws, options)
+    span = max(1, CHUNK_VALUES // (model.replicates * model.targets))
+    for top in range(0, len(features), height):
+        rows = slice(top, top + height)
+        laws = RowLaws.of(model, features[rows], options)
+        for start in range(0, draws, span):
+            counters = Counters(keys, first_row + top, start, packed=model.knots is not None)
+            yield (rows, slice(start, min(start + span, draws))), laws, counters
+
+
+def result_type(dtype: Any) -> np.dtype:
+    for name in ("float64", "float32"):
+        if dtype in (name, getattr(np, name)):
+            return np.dtype(name)
+    raise FollmerError(f"dtype must be float64 or float32, not {dtype!r}")
 
 
 def as_noise(name: str, given: Any) -> np.ndarray | None:
@@ -146,17 +134,3 @@ def check_noise(
             raise FollmerError(f"{name} must have shape {wanted}, not {given.shape}")
         if not np.isfinite(given).all():
             raise FollmerError(f"{name} holds values that are not finite")
-
-
-def _with_noise(
-    flow: Flow, batch: Batch, rows: slice, noise: np.ndarray | None, step_noise: np.ndarray | None
-) -> Batch:
-    if noise is not None:
-        batch = replace(batch, noise=np.ascontiguousarray(noise[None, rows], np.float32))
-    if step_noise is not None:
-        by_row = np.zeros(
-            (len(flow.table), len(batch.keys), batch.rows, batch.draws, flow.targets), np.float32
-        )
-        by_row[flow.table[:, NOISE_COLUMN] != 0] = step_noise[:, None, rows]
-        batch = replace(batch, step_noise=by_row)
-    return batch

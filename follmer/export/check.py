@@ -1,21 +1,21 @@
-"""Checking an exported file against the float32 engine, on the same made-up rows and the same noise."""
+"""Checking an exported file against the engine, on the same made-up rows and the same noise."""
 
 import os
 from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.backends import get_sampler
+from follmer.engine.laws import RowLaws
+from follmer.engine.limits import MAX_DRAWS
 from follmer.engine.model import Model
-from follmer.engine.options import Options
-from follmer.engine.sampling import condition
+from follmer.engine.options import Options, table_for
 from follmer.errors import FollmerError
 from follmer.export.runtime import Arrays, OnnxSampler
-from follmer.kernels.sampling_spec import NOISE_COLUMN
+from follmer.kernels.sampling_spec import NOISE_COLUMN, TABLE_COLUMNS, adds_noise
 from follmer.tables.encoder import Encoder
 from follmer.tables.notices import Notices
 
-TOLERANCE = 1e-3  # in conditional standard deviations
+TOLERANCE = 1e-3  # of a residual, or of the scale if that is more
 # Two float32 evaluations of μ differ by about this share of its size, which matters only where the
 # response is nearly a function of the features.
 _LOCATION_ROUNDING = 1e-5
@@ -23,26 +23,34 @@ _LOCATION_ROUNDING = 1e-5
 _ROWS, _DRAWS, _MISSES = 48, 32, 2
 
 
-def check_export(path: str | os.PathLike[str], model: Model, options: Options) -> None:
-    rng = np.random.default_rng(0)
-    options = replace(options, backend="cpu", precision="float32")
-    graph, (flow, sampler) = OnnxSampler(path, threads=1), get_sampler(model, options)
+def check_export(path: str | os.PathLike[str], model: Model, options: Options, from_knots: bool) -> None:
+    rng, graph, table = np.random.default_rng(0), OnnxSampler(path, threads=1), table_for(model, options)
+    options = Options(backend="cpu") if from_knots else replace(options, backend="cpu", precision="float32")
     columns, encoded = probe_columns(model.encoder, rng)
-    noise = rng.standard_normal((1 + len(flow.table), _ROWS, _DRAWS, model.targets), np.float32)
+    noise = rng.standard_normal((1 + len(table), _ROWS, _DRAWS, model.targets), np.float32)
+    # A step graph that reads the knots leaves its state still, but for any noise that the solver adds.
+    start = noise[0]
+    if from_knots:
+        noise[1:] = 0
+        start = start * np.float32(table[:, TABLE_COLUMNS.index("a")].prod()) if adds_noise(table) else start
     drawn = graph.sample_columns(
         {"encoded": encoded} if graph.metadata["fixed"] else columns,
         noise=noise[0],
-        step_noise=noise[1:][flow.table[:, NOISE_COLUMN] != 0] if flow.stochastic else None,
+        step_noise=noise[1:][table[:, NOISE_COLUMN] != 0] if adds_noise(table) else None,
     )
 
-    batch = replace(condition(model, encoded), draws=_DRAWS, noise=noise[:1], step_noise=noise[1:, None])
-    latent, low, high = np.empty((3, 1, *drawn.shape))
-    get_sampler(model, options, latent=True)[1].draw(batch, latent)
-    size = model.response.unit + np.abs(batch.location - model.response.offset)
-    slack = TOLERANCE * latent.std(axis=2) + _LOCATION_ROUNDING * size + 4e-16 * np.abs(batch.location)
-    # The transform is monotone, so the slack is applied before it and a tie in rounding may fall either way.
-    sampler.draw(replace(batch, location=batch.location - slack), low)
-    sampler.draw(replace(batch, location=batch.location + slack), high)
+    rows, rounding = model.conditioner(encoded, model.response), np.zeros(model.targets)
+    for target in np.flatnonzero(model.response.unit).tolist():
+        location, scale = rows.location_and_scale(target)
+        size = model.response.unit[target] + np.abs(location - model.response.offset[target])
+        rounding[target] = ((_LOCATION_ROUNDING * size + 4e-16 * np.abs(location)) / scale).max()
+    # The law is monotone, so the slack is applied before the link, and a tie in rounding may fall either way.
+    residuals, (low, high) = model.residuals, np.empty((2, 1, *drawn.shape))
+    slack = TOLERANCE * np.maximum(np.abs(residuals.values), 1) + rounding[:, None]
+    for side, out in ((-1, low), (1, high)):
+        moved = replace(residuals, values=(residuals.values + side * slack).astype(np.float32))
+        laws = RowLaws(replace(model, residuals=moved), options, rows)
+        laws.draw(start[None], out, MAX_DRAWS, step_noise=None if from_knots else noise[1:, None])
     misses = np.count_nonzero(~((low[0] <= drawn) & (drawn <= high[0])), axis=1)
     if misses.max() > _MISSES:
         raise disagreement(misses.sum(), drawn.size)
@@ -62,6 +70,8 @@ def probe_columns(encoder: Encoder, rng: np.random.Generator) -> tuple[Arrays, n
     numbers[4:8][numbers[4:8] > 0] = np.nan
     numbers *= [column.spread if column.spread < np.inf else 1 for column in encoder.numeric]
     numbers += [column.centre for column in encoder.numeric]
+    if encoder.exposure is not None:
+        numbers[:, encoder.exposure] = np.abs(np.nan_to_num(numbers[:, encoder.exposure]))
     encoded = encoder.encode_numbers(numbers, Notices())
     texts = np.empty((_ROWS, len(encoder.categorical)), object)
     for at, (column, place) in enumerate(encoder.category_places()):

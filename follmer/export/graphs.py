@@ -5,16 +5,24 @@ a row of the solver table is one small matrix product. The condition's share of 
 computed once a row, before any step.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from onnx import GraphProto
 
-from follmer.engine.model import AnyModel, Model
+from follmer.engine.laws import RowLaws
+from follmer.engine.model import KNOT_REACH, AnyModel, Model
+from follmer.engine.options import Options
 from follmer.export.builder import Builder, Operand
-from follmer.export.rows import Rows, condition, encoded_columns, to_response
+from follmer.export.conditioner import Rows, ensemble_outputs
+from follmer.export.law import Table, choose_masses, look_up, respond, rising_knots
+from follmer.export.rows import encoded_columns
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network, noisy_steps
 
 
-def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool) -> GraphProto:
+def sampler_graph(
+    model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool, from_knots: bool
+) -> GraphProto:
     """With `fixed` rows and draws, the graph takes encoded features and has no string or free shape."""
     g, targets = Builder(), model.targets
     shape = (*(fixed or ("rows", "draws")), targets)
@@ -26,27 +34,83 @@ def sampler_graph(model: Model, table: np.ndarray, fixed: tuple[int, int] | None
     if noisy := noisy_steps(table):
         step_noise = g("Transpose", g.input("step_noise", np.float32, noisy, *shape), perm=[0, 3, 1, 2])
         step_noise = g("Flatten", step_noise, axis=1)
-    rows = condition(g, model, encoded)
-    sizes = g.named([*fixed, targets]) if fixed else g("Shape", noise)
-    hoisted = _hoist(g, model.field, rows, sizes)
-    z = _solve(g, model.field, table, _by_target(g, noise), hoisted, step_noise, loop)
-    samples = to_response(g, _by_row(g, z, sizes), rows, model.response.transform)
+    rows = Rows(g, model, encoded)
+
+    def flow(start: str) -> str:
+        sizes = g.named([*fixed, targets]) if fixed else g("Shape", start)
+        hoisted = _hoist(g, model.field, rows, sizes)
+        return _by_row(
+            g, _solve(g, model.field, table, _by_target(g, start), hoisted, step_noise, loop), sizes
+        )
+
+    if targets == 1:
+        samples = _one_target(g, rows, noise, None if from_knots else flow, placed=not noisy)
+    else:
+        samples = _responses(g, rows, flow(noise))
     g.output("samples", samples, np.float64, *shape)
     return g.graph("sampler")
 
 
+def _one_target(
+    g: Builder, rows: Rows, noise: str, flow: Callable[[str], str] | None, placed: bool = True
+) -> str:
+    """From the row's knots, or else by `flow`. Without `placed`, no knots put the masses in order."""
+    law = rows.marginal(0)
+    knots = _knots(g, rows) if flow is None or (placed and np.isfinite(law.edges).any()) else None
+    scores, hits = choose_masses(g, law, knots, g("Squeeze", noise, [2]))
+    if flow is not None:
+        states = g("Squeeze", flow(g("Unsqueeze", scores, [2])), [2])
+    elif knots is not None:
+        states = look_up(g, knots, scores)
+    return g("Unsqueeze", respond(g, law, states, hits), [2])
+
+
+def _knots(g: Builder, rows: Rows) -> Table:
+    """As `RowLaws.knots`."""
+    model = rows.model
+    assert model.knots is not None
+    count = model.knots.count
+    if model.knots.generator is not None:
+        return rising_knots(g, ensemble_outputs(g, model.knots.generator, rows.conditions), count, KNOT_REACH)
+    if model.unconditional:
+        return Table.of(RowLaws.of(model, np.zeros((0, model.encoder.width)), Options(backend="cpu")).knots)
+    scores = np.linspace(-KNOT_REACH, KNOT_REACH, count, dtype=np.float32)
+    sizes = g.join([g("Shape", rows.features, end=1), g.named([count, 1])], 0)
+    start, hoisted = _by_target(g, g("Expand", scores[:, None], sizes)), _hoist(g, model.field, rows, sizes)
+    final = g("Reshape", _solve(g, model.field, model.solver.table, start, hoisted, None, False), [-1, count])
+    return rising_knots(g, g("Sub", final, scores), count, KNOT_REACH)
+
+
+def _responses(g: Builder, rows: Rows, states: str) -> str:
+    """From final states that are each target's normal score, (rows, draws, targets)."""
+    model, found = rows.model, []
+    for target in range(model.targets):
+        law, scores = rows.marginal(target), g("Gather", states, np.int64(target), axis=2)
+        if model.margins is not None:
+            scores = look_up(g, Table.of(model.margins[0, target]), scores)
+        found.append(g("Unsqueeze", respond(g, law, *choose_masses(g, law, None, scores)), [2]))
+    return g.join(found, 2)
+
+
 def step_graph(model: Model) -> GraphProto:
-    """One evaluation at the state `z` and the time `t`. `samples` is `z` itself, in the response's units."""
+    """One evaluation at the state `z` and the time `t`. `samples` is `z` itself, in the response's units.
+
+    One target's point masses are chosen before the flow, from noise that the final state no longer shows.
+    Such a model's state therefore stays still, and `samples` reads the row's whole law at it.
+    """
     g, field, shape = Builder(), model.field, ("rows", "draws", model.targets)
-    rows = condition(g, model, encoded_columns(g, model.encoder))
+    rows = Rows(g, model, encoded_columns(g, model.encoder))
     z = g.input("z", np.float32, *shape)
     t, sigma = time_input(g, model)
     sizes, state = g("Shape", z), _by_target(g, z)
     time = g("Expand", g("Unsqueeze", g.join([t, sigma], 0), [1]), g("Shape", state, start=1))
     hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
     u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
-    rate_outputs(g, model, u, z, t, sigma, shape)
-    g.output("samples", to_response(g, z, rows, model.response.transform), np.float64, *shape)
+    still = model.targets == 1 and len(model.response.supports[0].masses)
+    rate_outputs(g, model, g("Mul", u, np.float32(0)) if still else u, z, t, sigma, shape)
+    g.output(
+        "samples", _one_target(g, rows, z, None) if still else _responses(g, rows, z), np.float64, *shape
+    )
     return g.graph("step")
 
 

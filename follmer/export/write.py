@@ -10,6 +10,7 @@ import numpy as np
 
 from follmer import __version__
 from follmer.atomic import atomic_write
+from follmer.engine.laws import reads_knots
 from follmer.engine.limits import one_of, whole_number
 from follmer.engine.model import AnyModel, Model
 from follmer.engine.options import Options, table_for
@@ -54,9 +55,18 @@ def export_onnx(
     from follmer.export.graphs import sampler_graph, step_graph
 
     loop = form == "loop" or (form == "auto" and len(table) > _MAX_WRITTEN_OUT)
-    body = step_graph(model) if graph == "step" else sampler_graph(model, table, fixed, loop)
+    from_knots = not loop and reads_knots(model, options, 1)
+    if graph == "step":
+        body, from_knots = (
+            step_graph(model),
+            model.targets == 1 and len(model.response.supports[0].masses) > 0,
+        )
+    else:
+        body = sampler_graph(model, table, fixed, loop, from_knots)
     metadata, name = _metadata(model, fixed), solver or model.solver.name
-    write_graph(path, body, model, name, table, metadata, lambda file: check_export(file, model, options))
+    write_graph(
+        path, body, model, name, table, metadata, lambda file: check_export(file, model, options, from_knots)
+    )
 
 
 def import_writer(*others: str) -> None:
@@ -122,8 +132,11 @@ def _fixed_shape(graph: str, form: str, rows: int | None, draws: int | None) -> 
 
 
 def _check_size(model: Model, evaluations: int) -> None:
-    stack, field = model.location_scale, model.field
-    shared = [*field.weights, *(stack.network.weights if stack else ())]
+    field = model.field
+    shared = [
+        *field.weights,
+        *(weight for each in model.conditioner.ensembles for weight in each.network.weights),
+    ]
     each_step = 3 * model.targets * field.hidden[0]
     if sum(weight.size for weight in shared) + evaluations * each_step > _MAX_WEIGHTS:
         raise FollmerError("the graph would take over 1 GB; export fewer steps or a smaller model")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from follmer.engine.laws import rows_per_chunk
 from follmer.engine.model import Model
-from follmer.engine.sampling import rows_per_chunk
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
 from follmer.tables.reader import TableStream

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
-from follmer.engine.backends import get_sampler
+from follmer.engine.laws import drawing_path
 from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
@@ -138,7 +138,7 @@ class Job:
     def path(self) -> str:
         """What runs it on this machine."""
         draws = self.work.draws if isinstance(self.work, Draws) else 0
-        return get_sampler(self.model, self.options, draws=draws)[1].path
+        return drawing_path(self.model, self.options, draws)
 
     def run(
         self, batches: Iterable[pa.Table], output: str, first_row: int = 0,

@@ -17,7 +17,9 @@ from follmer.kernels.training_spec import (
     BETA_1,
     BETA_2,
     EPSILON,
+    LEAST_RATE,
     LOG_SCALE_LIMIT,
+    PROBIT_LIMIT,
     Loss,
     Member,
     TrainingProblem,
@@ -59,6 +61,7 @@ class ReferenceTrainer:
             problem.lasso
         )
         self.reach = self._tensor(np.full(problem.targets.shape[2], problem.reach, np.float32))
+        self.base = self._tensor(np.full(problem.targets.shape[2], problem.base, np.float32))
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
         state, chosen = (self.parameters, self.first, self.second, self.averaged), self._tensor(active)
@@ -131,18 +134,27 @@ class ReferenceTrainer:
         slots = torch.arange(1 + self.targets.shape[2], device=self.device)
         words = philox(key[..., None], examples[:, None], step, slots, int(held))
         x, weight = self.inputs[dataset % len(self.inputs), row], self.weights[row, None]
-        y = self.targets[dataset, row] + self.widths[dataset, row] * (uniform(words[2][..., 1:]) - 0.5)
+        y, width = self.targets[dataset, row], self.widths[dataset, row]
         columns, low, high, centre = self.ramps
         x = torch.cat([x, ((x[..., columns] - low) / (high - low)).clamp(0, 1) - centre], dim=-1)
 
+        if self.problem.loss in (Loss.EVENT, Loss.MATCH):
+            output = forward(*self._layers(parameters), x, torch.nn.functional.silu)
+            if self.problem.loss == Loss.MATCH:
+                return (weight * width * (output - y) ** 2).sum(-1)
+            rate = width * torch.nn.functional.softplus(output + self.base) + LEAST_RATE
+            return (weight * torch.where(y > 0.5, -(-(-rate).expm1()).log(), rate)).sum(-1)
+        y = y + width * (uniform(words[2][..., 1:]) - 0.5)
         if self.problem.loss == Loss.CRPS:
             output, log_scale = forward(*self._layers(parameters), x, torch.nn.functional.silu).chunk(
                 2, dim=-1
             )
             excess = (output.abs() - BEND).relu().clamp(max=self.reach)
             mean = output + output.sign() * (excess.expm1() - excess)
-            return (weight * gaussian_crps(y, mean, log_scale)).sum(-1)
+            return (weight * (width >= 0) * gaussian_crps(y, mean, log_scale)).sum(-1)
         if self.problem.loss == Loss.FIELD:
+            if self.problem.probit:
+                y = math.sqrt(2) * (2 * y.clamp(PROBIT_LIMIT, 1 - PROBIT_LIMIT).double() - 1).erfinv().float()
             w = normal(words[0][..., 1:], words[1][..., 1:])
             z, t, sigma, y, timed = on_path(self.problem.time, uniform(words[0][..., :1]), y, w)
             x, weight = torch.cat([z, t, sigma, x], dim=-1), weight * timed

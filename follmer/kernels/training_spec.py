@@ -30,6 +30,8 @@ SUMMARY_LIMIT = (
     8.0  # on the standardised outputs that a field is given, since half precision needs them small
 )
 BEND = 1.0
+LEAST_RATE = 1e-12  # keeps the log of an event's chance finite
+PROBIT_LIMIT = 2e-6  # the least tail probability that float32 jitter resolves
 
 
 def mean_link(output: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -45,6 +47,14 @@ class Loss(IntEnum):
     CRPS = 0  # SiLU; the outputs give μ (see `mean_link`), then log s, of a Gaussian for each target
     FIELD = 1  # ReLU; z, t and σ come before the inputs, and the output's squared error is taken from u
     SQUARED = 2  # ReLU; the output's squared error from y
+    # SiLU; the log loss of events (y is 1 or 0), whose chance is 1 − exp(−width·softplus(output + base)).
+    # At a width of 1 that is logistic regression, and in general the width is an exposure. No jitter.
+    EVENT = 3
+    MATCH = 4  # SiLU; the output's squared error from y, times the width. No jitter.
+
+    @property
+    def silu(self) -> bool:
+        return self not in (Loss.FIELD, Loss.SQUARED)
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,8 @@ class TrainingProblem:
     loss: Loss
     inputs: np.ndarray  # (datasets|1, rows, features)
     targets: np.ndarray  # (datasets, rows, targets)
-    widths: np.ndarray  # as targets: the width of the uniform jitter around each
+    # As targets: the width of the uniform jitter around each. Under CRPS, a negative one leaves its cell out.
+    widths: np.ndarray
     weights: np.ndarray  # (rows,)
     batch: int  # a multiple of BATCH_MULTIPLE
     decay: float = 0.0  # a step multiplies the weights by 1 − rate·decay
@@ -97,6 +108,10 @@ class TrainingProblem:
     ramps: PiecewiseLinearEncoding = field(default_factory=PiecewiseLinearEncoding)
     reach: float | np.ndarray = 0.0  # one, or one a target; see `mean_link`
     time: TimeLaw = field(default_factory=TimeLaw)
+    base: float | np.ndarray = 0.0  # one, or one a target; see `Loss.EVENT`
+    # For a field: a jittered target is a probability, kept PROBIT_LIMIT from 0 and 1, and y is its normal
+    # quantile.
+    probit: bool = False
 
     def layer_sizes(self, hidden: tuple[int, ...]) -> list[int]:
         targets = self.targets.shape[2]

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from follmer.engine.laws import is_stochastic
 from follmer.engine.model import Model
+from follmer.engine.response import grid_places, grid_values, point_masses
 from follmer.engine.sampling import sample
 from follmer.reports.svg import BLUE, GREEN, GREY, INK, ORANGE, Mark, band, bars, chart, line, padded, points
 from follmer.statistics.evaluation import Evaluation
-from follmer.statistics.flowmap import is_stochastic
 from follmer.statistics.marginals import order_statistics
 from follmer.statistics.probabilities import cdf
 
@@ -117,7 +118,7 @@ def conditional_laws(evaluation: Evaluation, model: Model, target: int, draws: n
 
 
 def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.ndarray) -> str:
-    transform, outcome = model.response.transform, evaluation.shown_y[row, target]
+    response, outcome = model.response, evaluation.shown_y[row, target]
     exact = model.targets == 1 and not is_stochastic(model, evaluation.options)
 
     def below(values: np.ndarray) -> np.ndarray:
@@ -129,7 +130,9 @@ def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.
     least, inner_low, inner_high, most = np.quantile(draws, [0.002, 0.03, 0.97, 0.998], method="nearest")
     reach = inner_high - inner_low or np.inf  # a long tail gets no more room than the body
     low, high = min(max(least, inner_low - reach), outcome), max(min(most, inner_high + reach), outcome)
-    whole = bool(transform.whole[target])
+    support = response.supports[target]
+    step = support.step / support.divisor * support.counted
+    whole = bool(step) and step % 1 == support.origin % support.divisor == 0 and not len(support.values)
     if whole and high - low <= _MOST_MASSES:
         values = np.arange(np.floor(low) - 2, high + 2)
         heights = np.diff(below(values))
@@ -140,13 +143,18 @@ def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.
         )
     else:
         span = padded(low, high)
-        special = [*transform.atoms[target, transform.gaps[target] > 0], transform.lower[target]]
-        special += [transform.upper[target], *[low] * bool(least == most)]
+        special = [*point_masses(support), *support.values, response.lower[target], response.upper[target]]
+        if step and not whole and not len(support.values) and high - low <= _MOST_MASSES * step:
+            special += np.unique(draws).tolist()
         atoms = np.unique([value for value in special if span[0] <= value <= span[1]])
-        masses = below(atoms) - below(np.nextafter(atoms, -np.inf))
-        start, stop = np.clip(span, transform.lower[target], transform.upper[target])
+        masses = below(atoms) - below(
+            atoms - step / 2 if step and not len(support.values) else np.nextafter(atoms, -np.inf)
+        )
+        start, stop = np.clip(span, response.lower[target], response.upper[target])
         edges = np.linspace(start, stop, 81 if exact else 31)
-        edges = np.unique(np.floor(edges)) + 0.5 if whole else np.unique(edges)
+        if support.step and not len(support.values):  # bins that hold whole cells
+            edges = grid_values(support, grid_places(support, edges)[1] + 0.5)
+        edges = np.unique(edges)
         spread_out = below(edges) - (masses * (atoms <= edges[:, None])).sum(axis=1)
         middles, heights = (edges[1:] + edges[:-1]) / 2, (np.diff(spread_out) / np.diff(edges)).clip(0)
         marks, y_label = [band(middles, 0, heights), line(middles, heights)], "density"

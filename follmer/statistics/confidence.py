@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from follmer.engine.laws import is_stochastic, rows_per_chunk
 from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk, sample
+from follmer.engine.sampling import DEFAULTS, moments, sample
 from follmer.errors import FollmerError
 from follmer.statistics import summaries
-from follmer.statistics.flowmap import is_stochastic
 from follmer.statistics.intervals import conformal_rank, one_level, order_statistic
 
 METHODS = ("auto", "bias-aware", "symmetric", "percentile", "reflected", "band")
@@ -115,7 +115,7 @@ def confidence(
         if method == "band":
             peaks = np.maximum(peaks, band_peaks(departures))
     factor = order_statistic(peaks, level) if method == "band" else 1
-    bounds = model.response.transform.lower, model.response.transform.upper
+    bounds = model.response.lower, model.response.upper
     lower, upper = (estimate - factor * below).clip(*bounds), (estimate + factor * above).clip(*bounds)
     return Confidence(estimate, error, lower, upper, noise)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from follmer.engine.laws import is_stochastic
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
-from follmer.statistics.flowmap import is_stochastic
 from follmer.statistics.marginals import order_statistics
 from follmer.statistics.summaries import quantiles
 from follmer.tables.encoder import Encoder

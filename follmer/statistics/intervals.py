@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from follmer.engine.laws import rows_per_chunk
 from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.sampling import DEFAULTS, moments, rows_per_chunk
+from follmer.engine.response import inwards
+from follmer.engine.sampling import DEFAULTS, moments
 from follmer.errors import FollmerError
 from follmer.statistics import normal
 from follmer.statistics.summaries import checked_levels, quantiles
@@ -85,10 +87,8 @@ def _student_t(
     draws = draw_count(draws, 2)
     found = moments(model, features, draws, seed, options, first_row=first_row)
     half = stdtrit(draws - 1, (1 + level) / 2) * np.sqrt(found[..., 1] * (draws + 1) / (draws - 1))
-    transform = model.response.transform
-    return np.stack([found[..., 0] - half, found[..., 0] + half], axis=2).clip(
-        transform.lower, transform.upper
-    )
+    ends = np.stack([found[..., 0] - half, found[..., 0] + half], axis=2)
+    return ends.clip(model.response.lower, model.response.upper)
 
 
 def conformal_rank(rows: int, level: float) -> int:
@@ -101,7 +101,7 @@ def order_statistic(values: np.ndarray, level: float) -> np.ndarray:
 
 
 def _conformal(model: Model, features: np.ndarray, level: float, options: Options) -> np.ndarray:
-    scores, transform = model.conformal_scores, model.response.transform
+    scores, response = model.conformal_scores, model.response
     if scores is None:
         raise FollmerError("a conformal interval needs a model that was calibrated on held-out rows")
     if not conformal_supports(model, level):
@@ -118,8 +118,9 @@ def _conformal(model: Model, features: np.ndarray, level: float, options: Option
     low, high = inner + (np.minimum(size, _KNOTS[-1]) - _KNOTS[before]) / _KNOTS[1] * (outer - inner)
     beyond = np.maximum(size - _KNOTS[-1], 0) * _outer_rate(model, *outer)
     low, high = low - beyond, high + beyond
-    low, high = np.where(transform.whole, np.ceil(low), low), np.where(transform.whole, np.floor(high), high)
-    return np.stack([low, high], axis=2).clip(transform.lower, transform.upper) + 0.0  # no −0
+    for target, support in enumerate(response.supports):
+        low[..., target], high[..., target] = inwards(support, low[..., target], high[..., target])
+    return np.stack([low, high], axis=2).clip(response.lower, response.upper) + 0.0  # no −0
 
 
 def _ends(model: Model, features: np.ndarray, sizes: np.ndarray, options: Options) -> np.ndarray:

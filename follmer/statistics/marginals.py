@@ -4,17 +4,17 @@ import functools
 
 import numpy as np
 
+from follmer.engine.laws import RowLaws
 from follmer.kernels.noise import normals
 from follmer.statistics import normal
-from follmer.statistics.flowmap import FlowMap
 
 MEAN_DRAWS, LAW_DRAWS = 511, 2047  # odd, so that the noise can be symmetric about one draw of 0
 LEAST_LEVEL = 0.001  # a quantile further out would rest on a single draw
 
 
-def fixed_draws(flow: FlowMap, draws: int) -> np.ndarray:
+def fixed_draws(laws: RowLaws, draws: int) -> np.ndarray:
     """(replicates, rows, targets, draws). Every row gets the same noise, so its place does not matter."""
-    return np.ascontiguousarray(flow(_even_noise(draws, flow.model.targets)).swapaxes(-1, -2))
+    return np.ascontiguousarray(laws.at(_even_noise(draws, laws.model.targets)).swapaxes(-1, -2))
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,6 +6,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from follmer.kernels.cpu.law import normal_cdf
+
 _ASYMPTOTIC = -30.0  # below this, three terms of the tail's series are good to 1e-7
 
 
@@ -14,7 +16,7 @@ def _each(function: Callable[[float], float], values: np.ndarray) -> np.ndarray:
 
 
 def cdf(scores: np.ndarray) -> np.ndarray:
-    return _each(math.erfc, scores / -math.sqrt(2)) / 2
+    return normal_cdf(scores)
 
 
 def quantile(levels: np.ndarray) -> np.ndarray:

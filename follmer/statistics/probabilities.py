@@ -3,20 +3,24 @@
 With several targets, each gets its own marginal probability.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from follmer.engine.laws import RowLaws
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.response import latent_interval
+from follmer.engine.response import latent_interval, link_stretch
 from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
+from follmer.kernels.cpu.law import score_latents
+from follmer.kernels.law_spec import Laws
 from follmer.kernels.noise import WORD, Stream, philox, stream_keys
-from follmer.kernels.sampling_spec import Transform
 from follmer.statistics import normal
-from follmer.statistics.flowmap import FlowMap, invert, over_chunks
+from follmer.statistics.chunks import over_chunks
 from follmer.statistics.marginals import LAW_DRAWS, fixed_draws, shares
 
-_HELD = 48  # values a row that the inversion holds, and few enough rows to stay in cache
+_HELD = 200  # values a row; enough that a chunk's arrays stay in cache
 _NARROW = 1e-7  # between scores this close, density times width is more exact than a difference of CDFs
 
 
@@ -33,11 +37,10 @@ def exceedance(model: Model, features: np.ndarray, y: np.ndarray, options: Optio
 def cdf_limits(model: Model, features: np.ndarray, y: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
     """P(Y < y) and P(Y ≤ y), which differ by the mass at y: (replicates, rows, targets, 2)."""
 
-    def work(flow: FlowMap, rows: slice) -> np.ndarray:
+    def work(laws: RowLaws, rows: slice) -> np.ndarray:
         if model.targets > 1:
-            return shares(fixed_draws(flow, LAW_DRAWS), y[rows])
-        low, high, _ = _score_interval(flow, *_latent_ends(model, y[rows]))
-        return normal.cdf(np.stack([low, high], axis=-1))[:, :, None]
+            return shares(fixed_draws(laws, LAW_DRAWS), y[rows])
+        return np.stack(law_limits(laws.marginal(), y[rows, 0], options.threads), axis=-1)[:, :, None]
 
     held = _HELD if model.targets == 1 else LAW_DRAWS
     return over_chunks(model, features, options, held, (model.targets, 2), work)
@@ -60,17 +63,39 @@ def log_prob(model: Model, features: np.ndarray, y: np.ndarray, options: Options
             "judge it by the energy score, or fit the target alone"
         )
 
-    def work(flow: FlowMap, rows: slice) -> np.ndarray:
-        start, end = _latent_ends(model, y[rows])
-        low, high, log_slope = _score_interval(flow, start, end)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            # Where the response is continuous, a width of 1 leaves the density.
-            width = np.where((start < end) | bool(model.response.transform.whole[0]), end - start, 1)
-            narrow = normal.log_density(high) + log_slope + np.log(width)
-            found = np.where(high - low < _NARROW, narrow, normal.log_mass(low, high))
-        return np.where(np.isnan(high), np.nan, found)
+    def work(laws: RowLaws, rows: slice) -> np.ndarray:
+        return law_log_prob(laws.marginal(), y[rows, 0], options.threads)
 
     return over_chunks(model, features, options, _HELD, (), work)
+
+
+def law_limits(laws: Laws, y: np.ndarray, threads: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """P(Y < y) and P(Y ≤ y) for one target, with `y` one value a row: each (replicates, rows)."""
+    low, high, _ = _score_interval(laws, *_latent_ends(laws, y), threads)
+    masses = laws.support.masses
+    return _mixed(laws, low, masses < y[..., None]), _mixed(laws, high, masses <= y[..., None])
+
+
+def law_log_prob(laws: Laws, y: np.ndarray, threads: int | None = None) -> np.ndarray:
+    """(replicates, rows), as `log_prob`."""
+    support, gain = laws.support, 1.0 if laws.gain is None else laws.gain
+    if support.step and not support.counted:
+        half = support.step / support.divisor / 2
+        support = replace(support, step=0.0, least=support.least - half, greatest=support.greatest + half)
+    start, end = latent_interval(support, y, gain)
+    low, high, slope = _score_interval(laws, start, end, threads)
+    tied = (start < end) | bool(support.step)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        width = np.where(tied, end - start, link_stretch(support, y / gain) / gain)
+        found = np.where(np.isinf(high), -np.inf, normal.log_density(high) + np.log(width / slope))
+        if (wide := high - low > _NARROW).any():
+            found[wide] = normal.log_mass(low[wide], high[wide])
+        if laws.chances is not None:
+            found += np.log(laws.chances[..., -1])
+            for place, mass in enumerate(support.masses):
+                own = np.log(laws.chances[..., place] + np.where(tied, np.exp(found), 0))
+                found = np.where(y == mass, own, found)
+    return np.where(np.isnan(y), np.nan, found)
 
 
 def _tail(model: Model, features: np.ndarray, y: np.ndarray, options: Options, upper: bool) -> np.ndarray:
@@ -78,33 +103,34 @@ def _tail(model: Model, features: np.ndarray, y: np.ndarray, options: Options, u
         below = cdf_limits(model, features, y, options)[..., 1]
         return 1 - below if upper else below
 
-    def work(flow: FlowMap, rows: slice) -> np.ndarray:
-        end = _latent_ends(model, y[rows])[1]
-        scores = _score_interval(flow, end, end)[1]
-        return normal.cdf(-scores if upper else scores)[..., None]
+    def work(row_laws: RowLaws, rows: slice) -> np.ndarray:
+        laws = row_laws.marginal()
+        scores = score_latents(laws, _latent_ends(laws, y[rows, 0])[1], options.threads)[0]
+        over = laws.support.masses > y[rows]
+        return (_mixed(laws, -scores, over) if upper else _mixed(laws, scores, ~over))[..., None]
 
     return over_chunks(model, features, options, _HELD, (1,), work)
 
 
-def _latent_ends(model: Model, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(rows,) each. Y < y where the latent value is under the first, and Y ≤ y under the second."""
-    transform, response = model.response.transform, model.response
-    lower, upper = (transform.lower, transform.upper) if response.unit[0] else (response.offset,) * 2
-    start, end = _unbounded_ends(transform, y)
-    start = np.where(y <= lower, -np.inf, np.where(y > upper, np.inf, start))
-    end = np.where(y < lower, -np.inf, np.where(y >= upper, np.inf, end))
-    return start[:, 0], end[:, 0]
+def _mixed(laws: Laws, scores: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """The chance of the body up to these scores, and of the point masses flagged in `counted`."""
+    total = normal.cdf(scores)
+    if laws.chances is None:
+        return total
+    whole = (total == 1) & counted.all(axis=-1)
+    total *= laws.chances[..., -1]
+    for place in range(counted.shape[-1]):
+        total += laws.chances[..., place] * counted[..., place]
+    return np.where(whole, 1.0, np.minimum(total, 1))
 
 
-def _unbounded_ends(transform: Transform, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if transform.whole[0]:
-        return latent_interval(transform, np.ceil(y))[0], latent_interval(transform, np.floor(y))[1]
-    return latent_interval(transform, y)
+def _latent_ends(laws: Laws, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return latent_interval(laws.support, y, 1.0 if laws.gain is None else laws.gain)
 
 
-def _score_interval(flow: FlowMap, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The normal scores of both ends, and the log derivative at the second: (replicates, rows) each."""
-    high, log_slope = invert(flow, end)
-    if not (apart := start < end).any():
-        return high, high, log_slope
-    return np.where(apart, invert(flow, np.where(apart, start, np.nan))[0], high), high, log_slope
+def _score_interval(
+    laws: Laws, start: np.ndarray, end: np.ndarray, threads: int | None
+) -> tuple[np.ndarray, ...]:
+    """The body scores of both ends, and the latent value's slope at the second: (replicates, rows) each."""
+    high, slope = score_latents(laws, end, threads)
+    return score_latents(laws, start, threads)[0] if (start < end).any() else high, high, slope

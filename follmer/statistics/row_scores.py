@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from follmer.engine.laws import is_stochastic, rows_per_chunk
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.sampling import moments, rows_per_chunk, sample
-from follmer.statistics.flowmap import is_stochastic
+from follmer.engine.sampling import moments, sample
 from follmer.statistics.intervals import conformal_supports, interval
 from follmer.statistics.marginals import order_statistics, shares
 from follmer.statistics.probabilities import cdf_limits, log_prob, randomised

@@ -1,18 +1,21 @@
 """Conditional means and quantiles."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from follmer.engine.laws import RowLaws, wants_flow
+from follmer.engine.limits import MAX_DRAWS
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
+from follmer.kernels.cpu.law import body_means, score_latents
 from follmer.statistics import normal
-from follmer.statistics.flowmap import FlowMap, over_chunks
+from follmer.statistics.chunks import over_chunks
 from follmer.statistics.marginals import LAW_DRAWS, LEAST_LEVEL, MEAN_DRAWS, fixed_draws, order_statistics
-from follmer.statistics.quadrature import FIRST_NODES, integrate
 
 
 def checked_levels(levels: Any) -> np.ndarray:
@@ -32,14 +35,32 @@ def checked_levels(levels: Any) -> np.ndarray:
 def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
     """(replicates, rows, targets)."""
 
-    def work(flow: FlowMap, rows: slice) -> np.ndarray:
+    def work(laws: RowLaws, rows: slice) -> np.ndarray:
         if model.targets == 1:
-            return integrate(flow)[..., None]
-        draws = fixed_draws(flow, MEAN_DRAWS)
+            return _mean(laws)[..., None]
+        draws = fixed_draws(laws, MEAN_DRAWS)
         return draws.mean(axis=-1).clip(draws.min(axis=-1), draws.max(axis=-1))  # a constant stays exact
 
-    held = FIRST_NODES if model.targets == 1 else MEAN_DRAWS
-    return over_chunks(model, features, options, held, (model.targets,), work)
+    return over_chunks(
+        model, features, options, 8 if model.targets == 1 else MEAN_DRAWS, (model.targets,), work
+    )
+
+
+def _mean(row_laws: RowLaws) -> np.ndarray:
+    laws, threads = row_laws.marginal(), row_laws.options.threads
+    if len(values := laws.support.values):
+        body = np.full(laws.shape, values[0])
+        for place, rise in enumerate(np.diff(values)):
+            body += rise * normal.cdf(-score_latents(laws, np.array(place + 0.5), threads)[0])
+    else:
+        body = body_means(laws, threads)
+    if laws.chances is None:
+        return body
+    total = laws.chances[..., -1] * body
+    for place, mass in enumerate(laws.support.masses):
+        total += laws.chances[..., place] * mass
+    response = row_laws.model.response
+    return total.clip(response.lower[0], response.upper[0])
 
 
 def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options = DEFAULTS) -> np.ndarray:
@@ -53,16 +74,19 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
                 f"{LEAST_LEVEL} to {1 - LEAST_LEVEL}; beyond that, sample more draws or fit the target alone"
             )
 
-        def from_draws(flow: FlowMap, rows: slice) -> np.ndarray:
-            return order_statistics(fixed_draws(flow, LAW_DRAWS), levels)
+        def from_draws(laws: RowLaws, rows: slice) -> np.ndarray:
+            return order_statistics(fixed_draws(laws, LAW_DRAWS), levels)
 
         return over_chunks(model, features, options, LAW_DRAWS + len(levels), shape, from_draws)
 
     scores, order = normal.quantile(levels), np.argsort(levels)
     middle = int(np.abs(scores[order]).argmin())
+    if model.knots is None or wants_flow(options):
+        options = replace(options, precision="float32")  # 16-bit rounding would let close quantiles cross
 
-    def from_map(flow: FlowMap, rows: slice) -> np.ndarray:
-        values = flow.at(scores)
+    def from_map(laws: RowLaws, rows: slice) -> np.ndarray:
+        # Reading the knots, as many draws do, makes quantiles the exact inverse of the CDF.
+        values = laws.at(scores[None, None, :, None], MAX_DRAWS)[..., 0]
         # Outwards from the median, since it is the far tails of a learnt map that can turn back.
         for keep, outwards in ((np.maximum, order[middle:]), (np.minimum, order[middle::-1])):
             for inner, outer in pairwise(outwards):

@@ -13,6 +13,7 @@ import numpy as np
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.phrases import counted, named_rows
 from follmer.tables import cells
+from follmer.tables.exposure import check_exposures
 from follmer.tables.frames import GAPS, Column, Frame, Kind, as_frame
 from follmer.tables.limits import ABSURD
 from follmer.tables.matching import match_columns
@@ -209,6 +210,7 @@ class Encoder:
     time: str | None = None  # the numeric column that orders the rows
     group: str | None = None  # the column that gave the fit's groups, if it had a name
     empty: tuple[str, ...] = ()  # the columns that were left out for holding nothing
+    exposure: int | None = None  # its place among the numeric columns
 
     @cached_property
     def width(self) -> int:
@@ -263,6 +265,7 @@ class Encoder:
         for column in self.numeric:
             parts: list[str] = ["yes/no" if column.kind == "boolean" else column.kind]
             parts += [f"{name} cycle" for name, period in CYCLES.items() if period in column.periods]
+            parts += ["exposure"] * (self.exposure is not None and column is self.numeric[self.exposure])
             parts += ["time"] * (column.name == self.time)
             parts += ["constant"] * (column.spread == np.inf) + ["has missing values"] * column.flag_missing
             read[column.name] = ", ".join(parts)
@@ -284,6 +287,9 @@ class Encoder:
     ) -> np.ndarray:
         """float32 (rows, width) for consecutive `rows` of raw numbers and of each category's table rows."""
         features = np.empty((len(rows), self.width), np.float32)
+        if (at := self.exposure) is not None:
+            given = (numbers.T if isinstance(numbers, np.ndarray) else numbers)[at]
+            check_exposures(self.numeric[at].name, given[rows.start : rows.stop], first_row + rows.start)
         step = _BLOCK_CELLS // (len(self.numeric) + 1) + 1
         for start in range(0, len(rows), step):
             block = slice(rows.start + start, min(rows.start + start + step, rows.stop))

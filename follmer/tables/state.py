@@ -29,6 +29,7 @@ def to_state(encoder: Encoder) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "categorical": categorical,
         "time": encoder.time,
         "group": encoder.group,
+        "exposure": encoder.exposure,
     }
     return meta, {f"category{at}": column.table for at, column in enumerate(encoder.categorical)}
 
@@ -50,7 +51,9 @@ def from_state(meta: Any, arrays: Any) -> Encoder:
     _require(time is None or time in used[: len(numeric)], "time")
     _require(group is None or _texts({"group": [group]}, "group", 1) == (group,), "group")
     empty = _texts({"empty": []} | meta, "empty", len(names))  # format 1 has none
-    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool), time, group, empty)
+    exposure = meta.get("exposure")
+    _require(exposure is None or (type(exposure) is int and 0 <= exposure < len(numeric)), "exposure")
+    encoder = Encoder(numeric, categorical, names, _field(meta, "named", bool), time, group, empty, exposure)
     _require(encoder.width <= MAX_WIDTH, "width")
     return encoder
 

@@ -15,6 +15,7 @@ from follmer.tables import cells, learning
 from follmer.tables.by_row import read_targets, row_column, row_groups, row_weights, target_frame
 from follmer.tables.copies import find_copies, merge_copies
 from follmer.tables.encoder import Encoder, Numeric
+from follmer.tables.exposure import exposed_rows
 from follmer.tables.frames import Column, Frame, Kind, as_frame, check_distinct, find_columns, is_one_column
 from follmer.tables.limits import ABSURD, MAX_WIDTH
 from follmer.tables.matching import locate
@@ -47,6 +48,7 @@ def prepare(
     categorical: Any = (),
     target_means: bool = True,
     time: str | int | None = "auto",
+    exposure: str | int | None = None,
 ) -> TrainingSet:
     """Fit an encoder, and encode the rows that have every target and a weight above zero.
 
@@ -71,6 +73,9 @@ def prepare(
     weights = None if sample_weight is None else row_weights(frame, sample_weight, used)
     if weights is not None:
         used &= weights > 0
+    exposed = None
+    if exposure is not None:
+        exposed, used = exposed_rows(frame, exposure, targets, used, notices)
     rows = slice(None) if used.all() else np.flatnonzero(used)
     targets, weights = targets[rows], None if weights is None else weights[rows]
     grouping = groups
@@ -82,7 +87,7 @@ def prepare(
 
     def fitted(rows: slice | np.ndarray, heard: list[str]) -> tuple[Encoder, np.ndarray, Any, Any]:
         groups = None if grouping is None else row_groups(frame, grouping, rows)
-        return *_fit(frame, declared, rows, targets, weights, groups, target_means, heard), groups
+        return *_fit(frame, declared, rows, targets, weights, groups, target_means, exposed, heard), groups
 
     encoder, features, levels, groups = fitted(rows, heard := [])
     first = find_copies(features[:, : len(encoder.numeric)], levels, targets)
@@ -175,17 +180,23 @@ def _fit(
     weights: np.ndarray | None,
     groups: np.ndarray | None,
     target_means: bool,
+    exposure: str | None,
     notices: list[str],
 ) -> tuple[Encoder, np.ndarray, list[np.ndarray]]:
     """The encoder, the features, and each categorical column's levels."""
     numeric: list[Numeric] = []
     categories, odd = [], Notices()
-    empty = []
+    empty, exposed = [], None
     numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
     for position in range(len(frame.names)):
         column = frame.column(position)
         kind = None if position in declared or column.declared_category else cells.kind_of(column)
-        if position not in declared and _is_id(column, kind, rows):
+        if column.name == exposure:
+            numbers[:, len(numeric)] = values = cells.numbers(column, kind or "number")[rows]
+            exposed = len(numeric)
+            # Uncentred, so that the conditioner can recover it, and 0 exactly.
+            numeric.append(Numeric(column.name, kind or "number", 0.0, float(values.mean())))
+        elif position not in declared and _is_id(column, kind, rows):
             notices.append(
                 f"Column {column.name!r} is not used: nearly all its values differ, as an id's do."
             )
@@ -212,7 +223,7 @@ def _fit(
     notices += odd.messages()
     names = tuple(name.strip() for name in frame.names)
     categorical = tuple(column for column, _, _ in categories)
-    encoder = Encoder(tuple(numeric), categorical, names, frame.named, empty=tuple(empty))
+    encoder = Encoder(tuple(numeric), categorical, names, frame.named, empty=tuple(empty), exposure=exposed)
     if encoder.width > MAX_WIDTH:
         raise FollmerError(
             f"The columns encode as {encoder.width:,} features, and the limit is {MAX_WIDTH:,}."

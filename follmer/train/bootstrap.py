@@ -8,22 +8,22 @@ from functools import partial
 
 import numpy as np
 
+from follmer.engine.backends import get_sampler
+from follmer.engine.laws import states
 from follmer.engine.limits import one_of, whole_number
 from follmer.engine.model import Model, Solver
 from follmer.engine.options import Options
-from follmer.engine.response import compress_tails
-from follmer.engine.sampling import condition
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
 from follmer.phrases import counted
 from follmer.progress import Progress, silent
-from follmer.statistics.flowmap import FlowMap
 from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
 from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import training_backend
 from follmer.train.replicates import Retrained, retrain
+from follmer.train.response import without_slips
 from follmer.train.settings import Settings
 from follmer.workers import IN_TURN, Workers
 
@@ -63,8 +63,8 @@ def bootstrap_model(
             "the bootstrap draws every row's response independently, so with groups of related rows its "
             "intervals would be too narrow; reduce each group to one row first"
         )
-    paper = plan.procedure == "paper"
-    first = _paper_fit if paper else partial(fit_stages, undersmooth=True)
+    data, paper = without_slips(data), plan.procedure == "paper"
+    first = _paper_fit if paper else partial(fit_stages, for_bootstrap=True)
     if settings.backend == "triton" and workers is not IN_TURN:  # the client need not have a GPU
         ((_, fit),) = workers.map(operator.call, partial(first, data, settings), [seed])
     else:
@@ -72,10 +72,10 @@ def bootstrap_model(
     warm_start = plan.warm_start and not paper
     settings = replace(settings, threads=workers.threads(settings.threads))
     # Back ends round differently, so one serves all groups, however few replicates the last one holds.
-    folds = fit.model.location_scale.folds if fit.model.location_scale else 1
+    folds = max((ensemble.folds for ensemble in fit.model.conditioner.ensembles), default=1)
     ((_, backend),) = workers.map(training_backend, settings, [plan.replicates * folds])
     settings = replace(settings, backend=backend)
-    shared = replace(fit, threads=settings.threads), data, settings, seed, warm_start
+    shared = fit, data, settings, seed, warm_start
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
     # Each replicate goes straight to its place in the result, so that its weights are held once.
     model = Model.join([fit.model] * (1 + plan.replicates))
@@ -127,16 +127,21 @@ def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.n
     rows = features[:: -(-len(features) // _PROBE_ROWS)]
     noise = np.tile(_PROBE_NOISE[:, None], (1, 1, 1, fitted.targets))
 
-    own = condition(fitted, rows)
-    location, scale = own.location[0, :, None], own.scale[0, :, None]
+    targets, own = range(fitted.targets), fitted.conditioner(rows, fitted.response)
 
     def probe(model: Model) -> np.ndarray:
         # Packed weights live as long as the object that they came from, and `select` makes a short-lived one.
         model = model.select(0)
-        flow = FlowMap(model, Options(backend="cpu", precision="float32"), condition(model, rows))
-        out = flow(noise, latent=True)
-        # On the field's own scale, where a heavy tail is not much noisier than the middle.
-        return compress_tails((out[0] - location) / np.maximum(scale, 1e-300), fitted.response.transform.tail)
+        conditioned = model.conditioner(rows, model.response)
+        sampler = get_sampler(model, Options(backend="cpu", precision="float32"))[1]
+        final = states(sampler, conditioned.conditions, noise, 1)[0]
+        for target in targets:
+            location, scale = (part[0, :, None] for part in conditioned.location_and_scale(target))
+            latent = location + scale * model.residuals[0, target](final[..., target])
+            location, scale = (part[0, :, None] for part in own.location_and_scale(target))
+            # On a log scale far out, where a heavy tail is then not much noisier than the middle.
+            final[..., target] = np.arcsinh((latent - location) / np.maximum(scale, 1e-300) / 3)
+        return final
 
     centre = probe(fitted)
     distances = np.nan_to_num(
@@ -149,7 +154,7 @@ def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.n
 def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Fit:
     """Algorithm 1 as printed: a plain ReLU score network, and the exponential integrator with no closing."""
     plain = replace(settings, objective="score", location_scale=False, discrete=False, bounds=None)
-    fit = fit_stages(data, plain, seed, progress)
+    fit = fit_stages(data, plain, seed, progress, for_bootstrap=True)
     table = solver_table("exponential", PAPER_STEPS, False, fit.model.time_range)
     return replace(
         fit, model=replace(fit.model, solver=Solver("exponential", PAPER_STEPS, table, False, 0.0))

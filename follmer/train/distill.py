@@ -1,7 +1,7 @@
 """Distilling a flow into a generator, which takes one network evaluation a draw (Föllmer paper, section 3).
 
 The teacher's map from noise to its final state is deterministic, so the generator is a plain regression on
-pairs that the fused sampler makes. It keeps the teacher's encoder, location-scale network and transform.
+pairs that the fused sampler makes. It keeps the teacher's encoder, conditioner and response.
 """
 
 import math
@@ -12,6 +12,7 @@ from numbers import Real
 
 import numpy as np
 
+from follmer.engine.laws import states
 from follmer.engine.limits import MAX_LAYERS, layer_widths
 from follmer.engine.model import Model, Solver
 from follmer.engine.options import Options
@@ -23,7 +24,7 @@ from follmer.kernels.sampling_spec import TIME_INPUTS, Flow, Network, Transform,
 from follmer.kernels.training_spec import Member, TrainingProblem
 from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, fresh_network, train
-from follmer.train.pairs import choose_conditions, in_state_units, teacher_pairs
+from follmer.train.pairs import choose_conditions, teacher_pairs
 from follmer.train.settings import Settings
 
 # The mean distance allowed, in conditional standard deviations. It costs about half a percent of CRPS.
@@ -220,8 +221,8 @@ class _Validation:
         noise = rng.standard_normal((len(features), _HELD_DRAWS, targets), np.float32)
         if targets == 1:
             noise = np.concatenate([noise, np.tile(_LEVEL_SCORES[:, None], (len(features), 1, 1))], axis=1)
-        self.batch, self.threads = in_state_units(teacher, features, noise, threads), threads
-        self.transform = Transform.identity(targets, teacher.response.transform.tail)
+        self.conditions = teacher.conditioner(features, teacher.response, threads).conditions
+        self.noise, self.residuals, self.threads = noise[None], teacher.residuals, threads
         self.truth = self._draw(teacher.field, teacher.solver.table, False)[:, :_HELD_DRAWS]
         self.spread = self.truth.std(axis=1, keepdims=True) + 1e-30
 
@@ -236,6 +237,8 @@ class _Validation:
         )
 
     def _draw(self, field: Network, table: np.ndarray, half_precision: bool) -> np.ndarray:
-        out = np.empty((1, self.batch.rows, self.batch.draws, field.outputs))
-        CpuSampler(Flow(field, table, self.transform), half_precision, self.threads).draw(self.batch, out)
-        return out[0]
+        sampler = CpuSampler(
+            Flow(field, table, Transform.identity(field.outputs)), half_precision, self.threads
+        )
+        final = states(sampler, self.conditions, self.noise, 1)[0]
+        return np.stack([self.residuals[0, at](final[..., at]) for at in range(field.outputs)], axis=2)

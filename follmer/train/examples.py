@@ -1,6 +1,6 @@
 """The rows that networks learn from, and their split into training and held-out ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,15 +17,30 @@ class Examples:
 
     features: np.ndarray  # (rows, width), float32
     targets: np.ndarray  # (datasets, rows, targets), float32
-    widths: np.ndarray  # as targets; see `standard_intervals`
+    widths: np.ndarray  # as targets; see `TrainingProblem`
     weights: np.ndarray  # (rows,), float32, with mean 1
     groups: np.ndarray | None  # (rows,), numbered from 0
     seed: int
     numbers: tuple[int, ...] = (0,)  # each data set's replicate number, which keys its training
+    probit: bool = False  # the targets are probabilities, whose normal quantiles a field learns
 
     @property
     def rows(self) -> int:
         return len(self.features)
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        """Only the flagged rows. Where those all lie in one group, the groups are forgotten."""
+        if rows.all():
+            return self
+        groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
+        return replace(
+            self,
+            features=self.features[rows],
+            targets=np.ascontiguousarray(self.targets[:, rows]),
+            widths=np.ascontiguousarray(self.widths[:, rows]),
+            weights=self.weights[rows] / self.weights[rows].mean(),
+            groups=groups if groups is not None and groups.any() else None,
+        )
 
     def generator(self, purpose: int) -> np.random.Generator:
         """For choices that all data sets share."""

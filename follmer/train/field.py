@@ -9,15 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from follmer.engine.path import time_law
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 from follmer.progress import Progress
 from follmer.train.examples import Examples
 from follmer.train.loop import Schedule, Trained, fresh_network, train
-from follmer.train.regularisation import Regularisation, Stage, best_regularisation
+from follmer.train.policy import Regularisation
+from follmer.train.regularisation import Hopeless, Stage, best_regularisation, regularised
 from follmer.train.settings import Settings
 
 REGULARISATIONS = (
-    Regularisation("one shape", decay=0.05, lasso=1e6),  # no weight on the condition survives a step
+    Regularisation("unconditional", decay=0.05, unconditional=True),
     Regularisation("sparse", decay=0.05, lasso=0.7),
     Regularisation("exact", decay=0.05),
 )
@@ -27,6 +29,7 @@ _FOLDS = 5
 _JUDGED_ROWS = 1000  # validation folds are added until they hold out this many rows between them
 _HELD_EXAMPLES = 8192  # held-out rows repeat, with new times and noise, to at least this many in all
 _SLACK = 5e-4
+_DOUBT_ROWS = 2.0  # over the rows: what a conditional field must also gain, since a small table misleads
 _BATCH, _STEPS, _ROUND_STEPS, _PATIENCE = 256, 20_000, 100, 300
 
 
@@ -34,10 +37,16 @@ def field_problem(
     examples: Examples, conditions: np.ndarray, regularisation: Regularisation, objective: str
 ) -> TrainingProblem:
     """`conditions` is (datasets|1, rows, ·)."""
-    problem = TrainingProblem(
-        Loss.FIELD, conditions, examples.targets, examples.widths, examples.weights, _BATCH
-    )
-    return regularisation.applied(replace(problem, time=time_law(objective)))
+    inputs = np.zeros((1, examples.rows, 0), np.float32) if regularisation.unconditional else conditions
+    problem = TrainingProblem(Loss.FIELD, inputs, examples.targets, examples.widths, examples.weights, _BATCH)
+    return regularised(replace(problem, time=time_law(objective), probit=examples.probit), regularisation)
+
+
+def with_inputs(network: Network, inputs: int) -> Network:
+    """An unconditional field is trained without the condition, and then given weights of 0 for it."""
+    first = network.weights[0][:, :inputs]
+    first = np.pad(first, [(0, 0), (0, inputs - first.shape[1]), (0, 0)])
+    return replace(network, weights=(first, *network.weights[1:]))
 
 
 def field_members(examples: Examples, validation_folds: int = 0) -> list[Member]:
@@ -59,7 +68,9 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
         settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, _SLACK, validators=len(members) - 1
     )
 
-    def trial(regularisation: Regularisation) -> Trained:
+    inputs = examples.targets.shape[2] + TIME_INPUTS + conditions.shape[2]
+
+    def trial(regularisation: Regularisation, hopeless: Hopeless) -> Trained:
         problem, number = (
             field_problem(examples, conditions, regularisation, settings.objective),
             REGULARISATIONS.index(regularisation),
@@ -69,10 +80,10 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
             problem,
             members,
             start,
-            schedule,
+            replace(schedule, hopeless=hopeless) if regularisation is REGULARISATIONS[-1] else schedule,
             settings,
             lambda done: progress("field", (number + done) / len(REGULARISATIONS)),
         )
-        return replace(trained, network=trained.network.select(slice(-1, None)))
+        return replace(trained, network=with_inputs(trained.network.select(slice(-1, None)), inputs))
 
-    return best_regularisation(REGULARISATIONS, trial, _SLACK)
+    return best_regularisation(REGULARISATIONS, trial, _SLACK + _DOUBT_ROWS / examples.rows)

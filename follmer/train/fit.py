@@ -1,41 +1,73 @@
 """From a prepared table to a fitted model."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from follmer.engine.model import Model, Solver
+from follmer.engine.conditioner import Conditioned
+from follmer.engine.model import Model
 from follmer.engine.path import time_law, trained_range
 from follmer.engine.response import Response
-from follmer.engine.sampling import condition
-from follmer.engine.solvers import generator_table
-from follmer.kernels.sampling_spec import Batch
+from follmer.kernels.law_spec import Support
+from follmer.kernels.sampling_spec import Network
 from follmer.progress import Progress, silent
 from follmer.tables.training import TrainingSet
+from follmer.train.calibration import balanced, with_fitted_tails
+from follmer.train.crossfit import CrossFit, Task, fit_ensemble
 from follmer.train.examples import Examples
 from follmer.train.feature_summary import summarise_features
 from follmer.train.field import fit_field
-from follmer.train.location import fit_location
+from follmer.train.location import choose_link
 from follmer.train.regularisation import Stage
-from follmer.train.residuals import residual_examples
-from follmer.train.response import learn_response, standard_intervals
+from follmer.train.response import Outcomes, learn_supports, response_of, without_slips
 from follmer.train.settings import Settings
+from follmer.train.shortcuts import choose_knots, rows_to_imitate, with_student
+from follmer.train.stages import examples_of, learn_stages
 from follmer.train.steps import choose_solver
+
+EVENTS, LOCATION, FIELD = "point masses", "location and scale", "field"
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
     model: Model
-    location: Stage | None
-    field: Stage
-    features: np.ndarray
-    threads: int | None
+    stages: dict[str, Stage]  # of EVENTS, LOCATION and FIELD, those that the model has
+    held_out: Conditioned  # every training row, from the folds that did not see it
 
-    @cached_property
-    def at_training_rows(self) -> Batch:
-        """What every bootstrap data set is drawn from."""
-        return condition(self.model, self.features, self.threads)
+
+@dataclass(frozen=True, eq=False)
+class _Search:
+    """Trains each network under the regularisation that suits it, and remembers how."""
+
+    data: TrainingSet
+    candidates: list[list[Support]]
+    settings: Settings
+    progress: Progress
+    undersmooth: bool
+    stages: dict[str, Stage] = field(default_factory=dict)
+
+    def events(self, task: Task) -> CrossFit:
+        self.stages[EVENTS], crossed = fit_ensemble(
+            task, self.settings, self.progress, EVENTS, self.undersmooth
+        )
+        return crossed
+
+    def location(
+        self, examples: Examples, outcomes: Outcomes, ignored: int | None
+    ) -> tuple[Response, tuple[Task, CrossFit] | None]:
+        narrowest = [min(own, key=lambda support: support.softness) for own in self.candidates]
+        plain = response_of(self.data.target_names, self.data.flat, narrowest, outcomes, examples.weights)
+        if not self.settings.location_scale or not plain.unit.any():
+            return plain, None
+        link = choose_link(plain, self.candidates, examples, outcomes, ignored, self.settings, self.progress)
+        self.stages[LOCATION], crossed = fit_ensemble(
+            link.task, self.settings, self.progress, LOCATION, self.undersmooth, link.trial
+        )
+        return link.response, (link.task, crossed)
+
+    def field(self, examples: Examples, conditions: np.ndarray) -> Network:
+        self.stages[FIELD] = fit_field(examples, conditions, self.settings, self.progress)
+        return self.stages[FIELD].trained.network
 
 
 def fit_model(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Model:
@@ -43,53 +75,51 @@ def fit_model(data: TrainingSet, settings: Settings, seed: int, progress: Progre
 
 
 def fit_stages(
-    data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent, undersmooth: bool = False
+    data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent, for_bootstrap: bool = False
 ) -> Fit:
-    """`undersmooth` leans towards less bias, as confidence intervals need."""
-    response = learn_response(data, settings)
-    examples = examples_of(data, response, data.targets[None], seed)
-    location, stack, conditions = None, None, examples.features[None]
-    if settings.location_scale:
-        location, crossed = fit_location(examples, settings, progress, undersmooth)
-        stack, conditions = (
-            crossed.stack,
-            crossed.stack.finish(examples.features, crossed.summary, response)[0],
-        )
-        examples = residual_examples(examples, crossed, response)
-    field = fit_field(examples, conditions, settings, progress)
+    """A fit `for_bootstrap` leans towards less bias, and takes no shortcut that its replicates could not."""
+    data = without_slips(data)
+    examples, candidates = examples_of(data, seed), learn_supports(data, settings)
+    search = _Search(data, candidates, settings, progress, for_bootstrap)
+    supports, threads = [own[0] for own in candidates], settings.threads
+    learnt = learn_stages(examples, data.targets[None], supports, data.encoder.exposure, search, threads)
 
-    stages = {name: stage for name, stage in (("location and scale", location), ("field", field)) if stage}
+    progress("solver", 0.0)
+    time_range = trained_range(time_law(settings.objective))
     model = Model(
         kind="flow",
         encoder=data.encoder,
-        response=response,
-        location_scale=stack,
-        field=field.trained.network,
+        response=learnt.held_out.response,
+        conditioner=learnt.held_out.conditioner,
+        field=learnt.field,
+        residuals=learnt.residuals,
         objective=settings.objective,
-        time_range=trained_range(time_law(settings.objective)),
-        solver=Solver("generator", 1, generator_table(), False, 0.0),  # until one is chosen below
+        time_range=time_range,
+        solver=choose_solver(
+            learnt.field, learnt.held_out.conditions[0], learnt.residuals, time_range, seed, threads
+        ),
         record={
             "rows": examples.rows,
             "rows_without_target": data.rows_without_target,
             "seed": seed,
             "recipes": {
                 name: stage.regularisation.name + ", relaxed" * bool(stage.relaxation)
-                for name, stage in stages.items()
+                for name, stage in search.stages.items()
             },
-            "curves": {name: stage.trained.curve for name, stage in stages.items()},
+            "curves": {name: stage.trained.curve for name, stage in search.stages.items()},
+            "tails": [law.described() for own in learnt.laws for law in own],
         },
         feature_summary=summarise_features(data.features),
     )
-    progress("solver", 0.0)
-    model = replace(model, solver=choose_solver(model, data.features, seed, settings.threads))
     progress("solver", 1.0)
-    return Fit(model, location, field, data.features, settings.threads)
-
-
-def examples_of(data: TrainingSet, response: Response, y: np.ndarray, seed: int) -> Examples:
-    """`y` is (datasets, rows, targets), in the response's own units."""
-    weights = np.ones(len(data.features)) if data.weights is None else data.weights / data.weights.mean()
-    weights = weights.clip(1e-12)  # a fold whose weights all underflowed would have no loss
-    return Examples(
-        data.features, *standard_intervals(response, y), weights.astype(np.float32), data.groups, seed
-    )
+    progress("generator", 0.0)
+    rows = rows_to_imitate(examples, data.encoder)
+    if not for_bootstrap:
+        model, divergence = with_student(model, rows, seed, settings)
+        model.record["choices"] = {"student": divergence if np.isfinite(divergence) else None}
+    model = with_fitted_tails(model, learnt.laws, examples, threads)
+    if model.targets == 1:
+        model = replace(model, knots=choose_knots(model, rows, seed, settings, generate=not for_bootstrap))
+    model = balanced(model, examples, data.targets, threads)
+    progress("generator", 1.0)
+    return Fit(model, search.stages, learnt.held_out)

@@ -1,230 +1,155 @@
-"""Cross-fitting the location-scale network.
+"""Location and scale: the choice of each target's link, and how far to trust the out-of-fold residuals."""
 
-Residuals on a network's own training rows are smaller than future ones, so the field learns from
-out-of-fold ones. The average of all folds, which predicts, errs less than any one fold. To measure by how
-much, each row is held out of two folds: their disagreement is the part that averaging removes.
-"""
-
-import functools
-import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import ndtri
 
-from follmer.engine.location import LocationScale, location_and_scale
+from follmer.engine.conditioner import Conditioned, Conditioner
+from follmer.engine.response import Response
+from follmer.kernels.cpu.law import CpuLawSampler
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.sampling_spec import Network
-from follmer.kernels.training_spec import Loss, Member, PiecewiseLinearEncoding, TrainingProblem, mean_link
+from follmer.kernels.law_spec import Curve, Laws, Support
+from follmer.kernels.training_spec import LOG_SCALE_LIMIT, Loss, PiecewiseLinearEncoding, mean_link
 from follmer.progress import Progress
+from follmer.train.crossfit import CrossFit, Task, run_trial
 from follmer.train.examples import Examples
-from follmer.train.loop import NO_STEPS, Schedule, Trained, fresh_network, replay_schedule, train
-from follmer.train.regularisation import Regularisation, Stage, best_regularisation
+from follmer.train.policy import CONDITIONER, SUPPORT
+from follmer.train.regularisation import Stage
+from follmer.train.residuals import residual_law
+from follmer.train.response import Outcomes, latent_examples, response_of
 from follmer.train.settings import Settings
 
-HIDDEN, FOLDS = (64, 64, 64, 64), 8
-REGULARISATIONS = (
-    Regularisation("smooth", decay=1.5),
-    Regularisation("sparse", decay=0.1, lasso=0.7),
-    Regularisation("exact", decay=0.03),
-    Regularisation(
-        "coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0
-    ),
-    Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128),
-    Regularisation("ramps", decay=0.15, bins=128),
-)
-
-_PURPOSE = 1
-_SLACK = 2e-4
-_FLATTERY_ROWS = 30
-_SAMPLE_ROWS = 20_000
-_INTERVAL_LEVELS = np.linspace(0.8, 0.96, 9)
-_RAMP_BUDGET = 768
-_RELAXED_PASSES, _RELAXED_STEPS = 8, (400, 3000)  # a small table cannot tell two such fits apart
-_HEAVY = 6.0  # a target with a value this many units from its median is heavy-tailed
-_TARGET_LIMIT = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
-
-
-@dataclass(frozen=True)
-class Budget:
-    rows: float  # it serves tables with fewer
-    batch: int
-    rate: float  # relative to the learning rate, which is the field's
-    steps: int  # at most
-    trial_folds: int
-    trial_steps: int
-
-
-_BUDGETS = (
-    Budget(600, 128, 2.0, 8000, 8, 1500),
-    Budget(2000, 128, 2.0, 8000, 4, 2000),
-    Budget(20_000, 256, 2.0, 6000, 3, 1500),
-    Budget(400_000, 256, 2.0, 14_000, 2, 5000),
-    Budget(math.inf, 512, 3.0, 16_000, 2, 5000),
-)
+_QUANTILES = 48
+_JUDGED_ROWS = 2000  # of each fold
 
 
 @dataclass(frozen=True, eq=False)
-class CrossFit:
-    stack: LocationScale
-    summary: np.ndarray  # (datasets, rows, 2·targets), out of fold
-    shrink: np.ndarray  # (datasets, 1, targets): the size of future residuals, relative to these
+class Link:
+    response: Response
+    task: Task
+    trial: Stage | None = None
 
 
-def quantile_ramps(features: np.ndarray, bins: int) -> PiecewiseLinearEncoding:
-    """Ramps between the quantiles of each column that has more than two values."""
-    sample = features[:: max(1, len(features) // _SAMPLE_ROWS)]
-    varied = [column for column in range(sample.shape[1]) if len(np.unique(sample[:, column])) > 2]
-    bins = min(bins, _RAMP_BUDGET // max(len(varied), 1))
-    parts = []
-    for column in varied if bins > 1 else ():
-        values = sample[:, column]
-        knots = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="nearest"))
-        knots = knots[np.diff(knots, prepend=-np.inf) > 1e-4]
-        low, high = knots[:-1], knots[1:]
-        centre = ((values[:, None] - low) / (high - low)).clip(0, 1).mean(axis=0)
-        parts.append((np.full(len(low), column, np.int64), low, high, centre))
-    return PiecewiseLinearEncoding(*map(np.concatenate, zip(*parts, strict=True)))
+def choose_link(
+    named: Response, candidates: list[list[Support]], examples: Examples, outcomes: Outcomes,
+    ignored: int | None, settings: Settings, progress: Progress,
+) -> Link:  # fmt: skip
+    """Each target's link, by a short trial of each. `named` gives only the targets' names."""
 
+    def linked(supports: Sequence[Support], bends: Sequence[bool]) -> Link:
+        response = response_of(named.names, named.flat, supports, outcomes, examples.weights)
+        latent = latent_examples(examples, response, outcomes)
+        # With `mean_link`, μ may grow to about three times the largest value seen.
+        largest = np.abs(latent.targets[0]).max(axis=0).clip(0, CONDITIONER.target_limit).astype(np.float64)
+        reach = np.log1p(3 * largest) * (largest > CONDITIONER.heavy) * bends
+        return Link(response, Task(latent, Loss.CRPS, reach, ignored))
 
-def held_out_flags(examples: Examples) -> np.ndarray:
-    """(folds, rows). Each group is held out of two folds, or of one where there are few groups."""
-    cells = examples.cells(_PURPOSE)
-    folds = min(FOLDS, cells.max() + 1)
-    fold, first = np.arange(folds)[:, None], cells % folds
-    second = (first + 1 + cells // folds % (folds - 1)) % folds if folds >= 6 else first
-    return (fold == first) | (fold == second)
-
-
-def budget_for(rows: int) -> Budget:
-    return next(budget for budget in _BUDGETS if rows < budget.rows)
-
-
-def location_problem(
-    examples: Examples, regularisation: Regularisation, ramps: PiecewiseLinearEncoding, reach: np.ndarray
-) -> TrainingProblem:
-    targets, batch = examples.targets.clip(-_TARGET_LIMIT, _TARGET_LIMIT), budget_for(examples.rows).batch
-    problem = TrainingProblem(
-        Loss.CRPS, examples.features[None], targets, examples.widths, examples.weights, batch
-    )
-    return regularisation.applied(replace(problem, ramps=ramps, reach=reach))
-
-
-def fold_members(examples: Examples, held: np.ndarray) -> list[Member]:
-    return examples.members(examples.splits(held), _PURPOSE)
-
-
-def fit_location(
-    examples: Examples, settings: Settings, progress: Progress, undersmooth: bool
-) -> tuple[Stage, CrossFit]:
-    held, budget = held_out_flags(examples), budget_for(examples.rows)
-    members = fold_members(examples, held)
-    ramps = functools.cache(functools.partial(quantile_ramps, examples.features))
-    # A bent μ may grow to about three times the largest value seen.
-    largest = np.abs(examples.targets[0]).max(axis=0).clip(0, _TARGET_LIMIT).astype(np.float64)
-    reach = np.log1p(3 * largest) * (largest > _HEAVY)
-    regularisations = [
-        regularisation for regularisation in REGULARISATIONS if examples.rows >= regularisation.least_rows
+    # A link to a bound already follows a heavy tail. A target without one may have its mean bent instead.
+    free = [len(own) == 1 for own in candidates]
+    first = linked([own[0] for own in candidates], free)
+    choices = [
+        [(support, False) for support in own] if not reach else [(own[0], True), (own[0], False)]
+        for own, reach in zip(candidates, first.task.constants, strict=True)
     ]
-    final_steps, trials = settings.max_steps or budget.steps, itertools.count()
-
-    def run(problem: TrainingProblem, folds: int, steps: int, show: Callable[[float], None]) -> Trained:
-        start = fresh_network(members[:folds], problem.layer_sizes(HIDDEN), len(problem.ramps))
-        half_a_pass = int(np.clip(examples.rows // problem.batch // 2, 20, 500))
-        schedule = Schedule(
-            settings.learning_rate * budget.rate, steps, half_a_pass, max(300, 6 * half_a_pass), _SLACK / 2
-        )
-        return train(problem, members[:folds], start, schedule, settings, show)
-
-    def trial(regularisation: Regularisation, reach: np.ndarray = reach) -> Trained:
-        number, count = next(trials), len(regularisations) + reach.any()
-        return run(
-            location_problem(examples, regularisation, ramps(regularisation.bins), reach),
-            budget.trial_folds,
-            min(budget.trial_steps, final_steps),
-            lambda done: progress("trying recipes", min(1.0, (number + done) / count)),
-        )
-
-    best = best_regularisation(regularisations, trial, _SLACK)
-    # The bend pays off in rows too extreme for a small table to show, so a near tie goes its way.
-    doubt = 0.02 * min(1.0, 5000 / examples.rows) ** 2
-    if reach.any() and trial(best.regularisation, 0 * reach).loss < (1 - doubt) * best.trained.loss:
-        reach = 0 * reach
-    problem = location_problem(examples, best.regularisation, ramps(best.regularisation.bins), reach)
-    trained = run(problem, len(held), final_steps, functools.partial(progress, "location and scale"))
-    stage = Stage(best.regularisation, trained)
-    if undersmooth:
-        stage = _relaxed(stage, problem, members, settings)
-    return stage, cross_fit(examples, stage.trained.network, held, problem, settings.threads)
-
-
-def steps_a_pass(problem: TrainingProblem) -> float:
-    """A location fold trains on three quarters of the rows."""
-    return len(problem.weights) * (1 if problem.loss == Loss.FIELD else 0.75) / problem.batch
-
-
-def unpenalised(problem: TrainingProblem) -> TrainingProblem:
-    return replace(problem, decay=0.0, lasso=0.0)
-
-
-def _relaxed(stage: Stage, problem: TrainingProblem, members: list[Member], settings: Settings) -> Stage:
-    """A few more passes without penalties, kept unless the held-out loss rises.
-
-    Penalties trade variance for bias. Replicates show all of the variance but only part of the bias, so
-    between two fits that predict equally well, the less biased one gets the truer intervals.
-    """
-    least, most = _RELAXED_STEPS
-    steps = min(int(_RELAXED_PASSES * steps_a_pass(problem)), most, settings.max_steps or most)
-    if steps < least:
-        return stage
-    rounds = tuple(Schedule(settings.learning_rate, steps, steps // 10).rounds())
-    before = replay_schedule(problem, members, stage.trained.network, [NO_STEPS], settings)[1].mean()
-    network, losses = replay_schedule(unpenalised(problem), members, stage.trained.network, rounds, settings)
-    return (
-        Stage(stage.regularisation, replace(stage.trained, network=network), rounds)
-        if losses.mean() <= before
-        else stage
+    if (rungs := max(map(len, choices))) == 1:
+        return first
+    regularisation = next(
+        each for each in CONDITIONER.regularisations if each.name == CONDITIONER.favourites[0]
     )
+    tried, losses = [], []
+    for rung in range(rungs):
+        progress("links", rung / rungs)
+        link = linked(*zip(*(own[min(rung, len(own) - 1)] for own in choices), strict=True))
+        trained = run_trial(link.task, link.task.problem(regularisation, PiecewiseLinearEncoding()), settings)
+        tried.append(replace(link, trial=Stage(regularisation, trained)))
+        losses.append(_held_out_losses(tried[-1], outcomes, settings.threads))
+    progress("links", 1.0)
+    near = (
+        np.array(losses) <= np.min(losses, axis=0) + SUPPORT.link_slack + SUPPORT.link_doubt / examples.rows
+    )
+    best = [min(int(rung), len(own) - 1) for rung, own in zip(near.argmax(axis=0), choices, strict=True)]
+    for rung, link in enumerate(tried):
+        if best == [min(rung, len(own) - 1) for own in choices]:
+            return link
+    return linked(*zip(*(own[rung] for own, rung in zip(choices, best, strict=True)), strict=True))
 
 
-def cross_fit(
-    examples: Examples, network: Network, held: np.ndarray, problem: TrainingProblem, threads: int | None
-) -> CrossFit:
-    datasets, rows, targets = examples.targets.shape
-    stack, reach = Stack(network, problem.ramps), np.asarray(problem.reach)
-    folds, holders = len(held), held.sum(axis=0)[:, None].astype(np.float32)
-    summary, apart = np.zeros((datasets, rows, 2 * targets), np.float32), np.zeros_like(examples.targets)
-    sign = np.ones((rows, 1), np.float32)
-    for fold, flags in enumerate(held):
-        own = np.flatnonzero(flags)
-        features = examples.features[own]
-        for dataset, member in enumerate(range(fold, datasets * folds, folds)):
-            outputs = stack.average(features, range(member, member + 1), threads)
-            summary[dataset, own] += outputs / holders[own]
-            apart[dataset, own] += sign[own] * mean_link(outputs[:, :targets], reach) / 2
-        sign[own] *= -1
+def _held_out_losses(link: Link, outcomes: Outcomes, threads: int | None) -> np.ndarray:
+    """For each target, a loss in the response's own units, which links can be compared by.
 
-    sample = slice(None, None, -(-rows // _SAMPLE_ROWS))
-    location, scale = location_and_scale(summary[:, sample], reach)
-    errors, apart = (examples.targets[:, sample] - location) / scale, apart[:, sample] / scale
-    shrink = _averaging_gain(errors, apart * (holders[sample] > 1), examples.widths[:, sample] / scale, folds)
-    # The same rows chose the recipe and when to stop, which flatters their residuals in a small table.
-    shrink *= min(1 + _FLATTERY_ROWS / rows, 1.06)
-    centre, spread = summary.mean(axis=1), summary.std(axis=1) + np.float32(0.1)
-    return CrossFit(LocationScale(network, folds, problem.ramps, reach, centre, spread), summary, shrink)
+    It adds the log of the CRPS, the scaled CRPS (Bolin and Wallin, 2023), in which a small row counts as much
+    as a large one, and the share of draws that lie nearer a bound than any value does.
+    """
+    assert link.trial is not None
+    task, response, network = link.task, link.response, link.trial.trained.network
+    stack = Stack(network, PiecewiseLinearEncoding())
+    held = [member.held_rows[:_JUDGED_ROWS] for member in task.members[: network.members]]
+    outputs = [stack.average(task.features[rows], range(at, at + 1), threads) for at, rows in enumerate(held)]
+    rows, summary = np.concatenate(held), np.concatenate(outputs)[None]
+    shell = Conditioner((), summary[:, 0], summary[:, 0], summary[:, 0], task.constants)
+    conditioned = Conditioned(shell, response, task.features[rows], summary)
+    latent = replace(
+        task.examples, targets=task.examples.targets[:, rows], widths=task.examples.widths[:, rows]
+    )
+    latent, outcomes = replace(latent, weights=latent.weights[rows]), outcomes.take(rows)
+
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    scores, losses = ndtri(levels).astype(np.float32)[None, None], np.zeros(len(response.names))
+    for target, support in enumerate(response.supports):
+        body = latent.widths[0, :, target] >= 0
+        if len(support.values) or not response.unit[target] or not body.any():
+            continue
+        curve = residual_law(conditioned, latent, outcomes, 1.0, 0, target).curve
+        laws = Laws(
+            replace(support, masses=np.zeros(0)), Curve(curve.values[None], curve.reach),
+            Curve.identity(1, 1),
+            *conditioned.location_and_scale(target), np.ascontiguousarray(outcomes.gain[..., target]), None,
+        )  # fmt: skip
+        CpuLawSampler(threads).draw(laws, scores, drawn := np.empty((1, len(rows), _QUANTILES)))
+        drawn, y, weights = drawn[0, body], outcomes.y[0, body, target], latent.weights[body]
+        error, between = np.abs(drawn - y[:, None]).mean(axis=1), (drawn * (4 * levels - 2)).mean(axis=1)
+        blur = support.step / support.divisor / 3 + 1e-9 * np.median(between) + 1e-300
+        scaled = (error + blur) / (between + blur) + np.log(between + blur) / 2
+        piled = (drawn < y.min()) & (support.floor > -np.inf) | (drawn > y.max()) & (support.ceiling < np.inf)
+        scaled = np.minimum(scaled, np.median(scaled) + CONDITIONER.heavy**2) + piled.mean(axis=1)
+        crps = np.average(error - between / 2, weights=weights)
+        losses[target] = np.log(max(crps, 1e-300)) + 2 * np.average(scaled, weights=weights)
+    return losses
 
 
-def _averaging_gain(errors: np.ndarray, apart: np.ndarray, widths: np.ndarray, folds: int) -> np.ndarray:
-    """The errors of all folds' mean, relative to `errors`, those of a pair: (datasets, 1, targets).
+def future_size(task: Task, crossed: CrossFit) -> np.ndarray:
+    """The size of future residuals, relative to the out-of-fold ones: (datasets, targets).
 
     Single folds err by `errors ± apart`. A squared error is linear in one over the number of folds, so it is
     extrapolated from one and two. It is measured at the quantiles that set the usual intervals.
     """
+    examples, folds = task.examples, crossed.ensemble.folds
+    datasets, rows, targets = examples.targets.shape
+    sizes, levels = np.ones((datasets, targets)), np.linspace(*CONDITIONER.interval_levels, 9)
 
-    def size(*cases: np.ndarray) -> np.ndarray:
-        squares = np.concatenate([case**2 + widths**2 / 12 for case in cases], axis=1)
-        return np.exp(np.log(np.quantile(squares, _INTERVAL_LEVELS, axis=1) + 1e-30).mean(axis=0))
+    def size(errors: list[np.ndarray], widths: np.ndarray) -> float:
+        squares = np.concatenate([error**2 + widths**2 / 12 for error in errors])
+        return float(np.exp(np.log(np.quantile(squares, levels) + 1e-30).mean()))
 
-    excess = size(errors + apart, errors - apart) / size(errors, errors) - 1
-    return np.sqrt(1 - (1 - 2 / folds) * excess.clip(0, 1))[:, None]
+    for dataset, target in np.ndindex(datasets, targets):
+        body = np.flatnonzero(examples.widths[dataset, :, target] >= 0)
+        if not len(body):
+            continue
+        own = dataset, body[:: -(-len(body) // CONDITIONER.sample_rows)]
+        outputs, apart = crossed.outputs[own].astype(np.float64), crossed.apart[own][:, target]
+        scale = np.exp(outputs[:, targets + target].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT))
+        pair, first, second = (
+            (
+                examples.targets[own][:, target]
+                - mean_link(outputs[:, target] + side * apart, task.constants[target])
+            )
+            / scale
+            for side in (0, 1, -1)
+        )
+        widths = examples.widths[own][:, target] / scale
+        excess = np.clip(size([first, second], widths) / size([pair, pair], widths) - 1, 0, 1)
+        flattery = min(CONDITIONER.flattery_rows / rows, CONDITIONER.most_flattery)
+        sizes[dataset, target] = np.sqrt(1 - (1 - 2 / folds) * excess) * (1 + flattery)
+    return sizes

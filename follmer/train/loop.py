@@ -12,15 +12,11 @@ from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
 from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import Member, StackTrainer, Trainer, TrainingProblem
+from follmer.train.policy import STOPPING
 from follmer.train.settings import Settings
 
-_CUT, _CUTS = 0.3, 2  # a stall multiplies the rate by _CUT; the one after _CUTS of them ends the training
-_GAIN = 1e-4  # the least relative fall in the loss that counts as progress
-_DIVERGED = 100.0  # a loss this many times the starting one
-_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD = 64, 3  # the least that "auto" trains on a GPU
-
-
 Round = tuple[range, float]  # some steps, and their rate
+LossCurve = list[tuple[int, float]]  # the steps taken and the held-out loss, after each round
 NO_STEPS: Round = (range(0), 0.0)  # only measures the loss
 
 
@@ -32,6 +28,8 @@ class Schedule:
     patience: int = 300  # steps without progress that make a stall; more late in a long run
     slack: float = 0.0  # a later round, being better averaged, is kept if its loss is this near the best
     validators: int | None = None  # the members, from the first, whose mean loss decides; all by default
+    hopeless: Callable[[LossCurve], bool] = lambda curve: False  # ends a run that cannot reach its aim
+    may_diverge: bool = False  # a run that does then has an infinite loss, and is no error
 
     def rounds(self) -> Iterator[Round]:
         """The whole run, if it never stalls. The rate tapers, so that such a run still ends on a low one."""
@@ -47,7 +45,7 @@ class Trained:
     network: Network  # the averaged weights at the best round
     loss: float  # the lowest held-out loss
     rounds: list[Round]  # those taken by then
-    curve: list[tuple[int, float]]  # the held-out loss after each round
+    curve: LossCurve
 
 
 def fresh_network(members: list[Member], sizes: list[int], ramps: int = 0) -> Network:
@@ -70,7 +68,7 @@ def training_backend(settings: Settings, members: int) -> str:
         return "torch"
     # A member has one of the card's processors, worth about a CPU core, so only a crowd repays starting it.
     threads = settings.threads or available_threads()
-    crowd = members >= max(_GPU_MEMBERS, _GPU_MEMBERS_A_THREAD * threads)
+    crowd = members >= max(STOPPING.gpu_members, STOPPING.gpu_members_a_thread * threads)
     card = usable_device(settings.backend) if settings.backend == "triton" or crowd else None
     return "triton" if card and card.cuda else "cpu"  # a fit in Triton's interpreter would take hours
 
@@ -125,30 +123,30 @@ def train(
 
 def run_schedule(
     schedule: Schedule, trainer: Trainer, members: int, progress: Callable[[float], None]
-) -> tuple[float, list[Round], list[tuple[int, float]]]:
+) -> tuple[float, list[Round], LossCurve]:
     """The loss, rounds and curve of `Trained`. Members stop together, since one's loss is too noisy."""
     initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.validators].mean())
     taken: list[Round] = []
     # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
     curve, best, kept, changed, cuts = [(0, initial)], np.inf, 0, 0, 0
     for steps, rate in schedule.rounds():
-        taken.append((steps, min(rate, schedule.rate * _CUT**cuts)))
+        taken.append((steps, min(rate, schedule.rate * STOPPING.cut**cuts)))
         losses = take_round(trainer, members, *taken[-1])
         loss = float(losses[: schedule.validators].mean())
-        if not (np.isfinite(losses).all() and loss <= _DIVERGED * initial):
+        if not (np.isfinite(losses).all() and loss <= STOPPING.diverged * initial):
             break
         curve.append((steps.stop, loss))
-        if loss < best * (1 - _GAIN):
+        if loss < best * (1 - STOPPING.gain):
             changed = steps.stop
         if loss < best * (1 + schedule.slack):
             best, kept = min(best, loss), len(taken)
             trainer.keep(np.arange(members))
         if steps.stop - changed >= max(schedule.patience, 3 * len(steps), steps.stop / 5):
             changed, cuts = steps.stop, cuts + 1
-        if cuts > _CUTS:
+        if cuts > STOPPING.cuts or (kept and schedule.hopeless(curve)):
             break
-        progress(max(steps.stop / schedule.max_steps, cuts / (_CUTS + 1)))
-    if not kept:
+        progress(max(steps.stop / schedule.max_steps, cuts / (STOPPING.cuts + 1)))
+    if not (kept or schedule.may_diverge):
         raise FollmerError("training diverged: the held-out loss blew up; try a lower learning_rate")
     progress(1.0)
     return best, taken[:kept], curve

@@ -1,17 +1,17 @@
 """What a generator learns from: conditions, and the teacher's pairs of noise and final state at them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from follmer.engine.backends import make_sampler
-from follmer.engine.location import LocationScale, location_and_scale
+from follmer.engine.conditioner import Ensemble
+from follmer.engine.laws import states
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.sampling import condition
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.sampling_spec import Batch, Flow, Transform
+from follmer.kernels.sampling_spec import Flow, Transform
 from follmer.kernels.training_spec import BATCH_MULTIPLE, Loss, TrainingProblem
 from follmer.train.feature_summary import summarise_features
 from follmer.train.synthetic import cluster_rows, copula_rows
@@ -60,25 +60,23 @@ def choose_conditions(
         held = source(feature_summaries[0], encoder, _HELD_ROWS, rng)
 
     trust, typical = np.ones(len(training)), rng.permutation(np.concatenate(near))[:_HELD_ROWS]
-    if (stack := teacher.location_scale) and len(typical) >= _REAL_ROWS:
+    if teacher.conditioner.summaries and len(typical) >= _REAL_ROWS:
+        stack = teacher.conditioner.ensembles[0]
         # Where the real rows lie on a thin surface, the copula's miss it, and the folds disagree on them.
-        usual = np.quantile(_disagreement(stack, typical, threads), 0.95)
-        trust = np.minimum(1, (usual + 0.1) / (_disagreement(stack, training, threads) + 0.1)) ** 2
+        usual = np.quantile(_disagreement(stack, teacher.targets, typical, threads), 0.95)
+        trust = (
+            np.minimum(1, (usual + 0.1) / (_disagreement(stack, teacher.targets, training, threads) + 0.1))
+            ** 2
+        )
     return Conditions(training, trust, held, judged_on_real)
 
 
-def _disagreement(stack: LocationScale, features: np.ndarray, threads: int | None) -> np.ndarray:
+def _disagreement(stack: Ensemble, targets: int, features: np.ndarray, threads: int | None) -> np.ndarray:
     """The spread of the folds' locations, in scales: (rows,)."""
     folds = Stack(stack.network, stack.ramps)
     outputs = [folds.average(features, range(fold, fold + 1), threads) for fold in range(stack.folds)]
-    location, scale = location_and_scale(np.stack(outputs), stack.reach)
+    location, scale = np.stack(outputs)[..., :targets], np.exp(np.stack(outputs)[..., targets : 2 * targets])
     return (location.std(axis=0) / np.median(scale, axis=0)).max(axis=1)
-
-
-def in_state_units(teacher: Model, features: np.ndarray, noise: np.ndarray, threads: int | None) -> Batch:
-    """A batch that starts from `noise`, (rows, draws, targets), and is neither shifted nor scaled."""
-    batch = condition(teacher, features, threads)
-    return replace(batch.in_state_units(), draws=noise.shape[1], noise=noise[None])
 
 
 def teacher_pairs(
@@ -88,15 +86,15 @@ def teacher_pairs(
     targets = teacher.targets
     noise = rng.standard_normal((len(conditions.training), _DRAWS, targets), np.float32)
     noise[:, 0] *= 1 + 1 / targets  # far quantiles need more pairs than chance would give them
-    batch = in_state_units(teacher, conditions.training, noise, options.threads)
+    given = teacher.conditioner(conditions.training, teacher.response, options.threads).conditions
     flow = Flow(teacher.field, teacher.solver.table, Transform.identity(targets))
-    make_sampler(flow, options, False).draw(batch, states := np.empty((1, *noise.shape)))
+    final = states(make_sampler(flow, options, False), given, noise[None], 1)
 
-    inputs = np.empty((*noise.shape[:2], targets + batch.conditions.shape[2]), np.float32)
-    inputs[..., :targets], inputs[..., targets:] = noise, batch.conditions[0, :, None]
-    jumps = (states - noise).astype(np.float32).reshape(1, -1, targets)
+    inputs = np.empty((*noise.shape[:2], targets + given.shape[2]), np.float32)
+    inputs[..., :targets], inputs[..., targets:] = noise, given[0, :, None]
+    jumps = (final - noise).astype(np.float32).reshape(1, -1, targets)
     # An error counts in units of its condition's spread.
-    variance = states[0].var(axis=1).mean(axis=1)
+    variance = final[0].var(axis=1).mean(axis=1)
     weights = np.repeat(conditions.trust / (variance + 0.25 * np.median(variance) + 1e-30), _DRAWS)
     weights = (weights / weights.mean()).astype(np.float32)
     inputs = inputs.reshape(1, len(weights), -1)

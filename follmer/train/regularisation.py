@@ -1,33 +1,22 @@
-"""How strongly to regularise, left to the data: short trials of a few recipes, judged on held-out rows."""
+"""How strongly to regularise, left to the data: a race of short trials, judged on held-out rows."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from follmer.kernels.training_spec import TrainingProblem
-from follmer.train.loop import Round, Trained
+from follmer.train.loop import LossCurve, Round, Trained
+from follmer.train.policy import STOPPING, Regularisation
+
+Hopeless = Callable[[LossCurve], bool]
 
 
-@dataclass(frozen=True)
-class Regularisation:
-    """`decay` and `lasso` are in units of √(batch / rows).
-
-    Adam divides a gradient by its spread over batches. After that, √(batch / rows) is the size of the
-    gradient that noise alone leaves in the whole table, so one recipe suits every size of table.
-    """
-
-    name: str
-    decay: float
-    lasso: float = 0.0
-    bins: int = 0  # the most ramps that a column gets
-    least_rows: int = 0  # a smaller table could not tell it from the others
-    # A bootstrap's warm start: its rate over the fit's, and the least share of the lasso that it keeps.
-    warm_rate: float = 2.25
-    warm_lasso: float = 0.5
-
-    def applied(self, problem: TrainingProblem) -> TrainingProblem:
-        noise = math.sqrt(min(1.0, problem.batch / len(problem.weights)))
-        return replace(problem, decay=self.decay * noise, lasso=self.lasso * noise)
+def regularised(problem: TrainingProblem, regularisation: Regularisation) -> TrainingProblem:
+    noise = math.sqrt(min(1.0, problem.batch / len(problem.weights)))
+    return replace(problem, decay=regularisation.decay * noise, lasso=regularisation.lasso * noise)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +29,39 @@ class Stage:
 
 
 def best_regularisation(
-    regularisations: Sequence[Regularisation], trial: Callable[[Regularisation], Trained], slack: float
+    candidates: Sequence[Regularisation],
+    trial: Callable[[Regularisation, Hopeless], Trained],
+    slack: float,
+    favourites: Sequence[str] = (),
 ) -> Stage:
-    """The first recipe, with its trial, whose held-out loss is within a share `slack` of the lowest.
+    """The first candidate, with its trial, whose held-out loss is within a share `slack` of the lowest.
 
-    Closer losses differ by chance, so the most cautious recipes come first.
+    Closer losses differ by chance, so the most cautious candidates come first. The `favourites` run before
+    the others, and each trial is told when it has fallen hopelessly behind the best so far.
     """
-    stages = [Stage(regularisation, trial(regularisation)) for regularisation in regularisations]
-    lowest = min(stage.trained.loss for stage in stages)
-    return next(stage for stage in stages if stage.trained.loss <= lowest * (1 + slack))
+    trials: dict[Regularisation, Trained] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.name not in favourites):
+        leader = min(trials.values(), key=lambda trained: trained.loss, default=None)
+        trials[candidate] = trial(candidate, partial(_behind, leader))
+    lowest = min(trained.loss for trained in trials.values())
+    best = next(candidate for candidate in candidates if trials[candidate].loss <= lowest * (1 + slack))
+    return Stage(best, trials[best])
+
+
+def _behind(leader: Trained | None, curve: LossCurve) -> bool:
+    """Whether a run trails the leader by more than it would gain if it went on closing as it lately has."""
+    if leader is None or len(curve) < 4:
+        return False
+    now, end = curve[-1][0], leader.curve[-1][0]
+    if now < STOPPING.race_from * end:
+        return False
+
+    def gap(step: float) -> float:
+        own, best = (np.array(run).T for run in (curve, leader.curve))
+        return math.log(
+            np.interp(step, own[0], np.minimum.accumulate(own[1]))
+            / np.interp(step, best[0], np.minimum.accumulate(best[1]))
+        )
+
+    doublings = max(math.log2(end / now), 1.0)
+    return gap(now) - doublings * max(gap(now / 2) - gap(now), 0.0) > STOPPING.race_margin

@@ -1,53 +1,57 @@
-"""What the field learns in a location-scale model: out-of-fold residuals, in units of the scale."""
+"""What the field learns: the normal scores of out-of-fold residuals, under their pooled law."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from follmer.engine.location import location_and_scale
-from follmer.engine.response import Response, compress_tails
+from follmer.engine.conditioner import Conditioned
+from follmer.engine.response import latent_interval
+from follmer.kernels.law_spec import Curve, Laws
+from follmer.statistics.probabilities import law_limits
 from follmer.train.examples import Examples
-from follmer.train.location import CrossFit
+from follmer.train.policy import TAILS
+from follmer.train.response import Outcomes
+from follmer.train.tails import GAUSSIAN, ResidualLaw, fit_residual_law
 
-_LEAST_SPREAD = 0.3  # in whole steps; a narrower law would pile its outliers on the edges of their steps
-_POINTS = np.linspace(-0.5, 0.5, 17)[1::2]
-
-
-def residual_examples(examples: Examples, crossed: CrossFit, response: Response) -> Examples:
-    location, scale = location_and_scale(crossed.summary, crossed.stack.reach)
-    middle, width = examples.targets - location, examples.widths.astype(np.float64)
-    for target in np.flatnonzero(response.unit):
-        place = (..., target)
-        if not (step := width[place].min()):  # only whole numbers and pure point masses come in steps
-            continue
-        plain = width[place] < 1.001 * step  # a point mass among whole numbers keeps its whole gap
-        shift, share = _likely_part(middle[place] / step, scale[place] / step)
-        middle[place] += plain * shift * step
-        width[place] *= np.where(plain, share, 1)
-    low, high = (
-        compress_tails((middle + side * width) / scale * crossed.shrink, response.transform.tail)
-        for side in (-0.5, 0.5)
-    )
-    return replace(
-        examples, targets=((low + high) / 2).astype(np.float32), widths=(high - low).astype(np.float32)
-    )
+_PURPOSE = 4
 
 
-def _likely_part(distance: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where in its step a whole number's latent value probably lay: a shift from the middle, and a width.
+def residual_law(
+    held_out: Conditioned, latent: Examples, outcomes: Outcomes, size: float, dataset: int, target: int
+) -> ResidualLaw:
+    """The pooled law of one target's residuals, each multiplied by `size`."""
+    response = held_out.response
+    body = np.flatnonzero(latent.widths[dataset, :, target] >= 0)
+    if not response.unit[target] or not len(body):
+        return GAUSSIAN
+    rows = body[:: -(-len(body) // TAILS.sample_rows)]
+    cell, rng = (dataset, rows, target), latent.generator(_PURPOSE)
+    location, scale = (part[dataset, rows] for part in held_out.location_and_scale(target))
+    guess = latent.targets[cell] + latent.widths[cell] * (rng.random(len(rows)) - 0.5)
+    guess = response.offset[target] + response.unit[target] * guess
+    low = high = guess
+    if response.supports[target].step:
+        low, high = latent_interval(response.supports[target], outcomes.y[cell], outcomes.gain[cell])
+    guess, low, high = ((part - location) / scale * size for part in (guess, low, high))
+    return fit_residual_law(guess, low, high, latent.weights[rows], rng)
 
-    Any point of the step rounds back correctly. Spread evenly, though, the steps make a staircase that the
-    field must learn for every row, and short of that its draws come out too wide. Spread as a Gaussian
-    would be, they join up smoothly. The scale was learnt with rounding and jitter, which add 1/12 each.
+
+def score_examples(
+    held_out: Conditioned, latent: Examples, outcomes: Outcomes, sizes: np.ndarray, residuals: Curve
+) -> Examples:
+    """Each outcome as the range of probabilities that gives it, which training draws uniformly from.
+
+    That is the randomised probability integral transform. One target's point masses are chosen before the
+    flow, so its rows are those of the body. Several targets' are joined by the flow like any other values.
     """
-    # It was also learnt in sample, so it is first brought up to the size of these held-out errors.
-    excess = np.minimum((distance**2 + 1 / 12) / scale**2, 16).mean(axis=1, keepdims=True)
-    variance = np.maximum(excess * scale**2 - 1 / 6, _LEAST_SPREAD**2)
-    slope = (distance / variance).clip(-8, 8)
-    total, first, second = np.zeros((3, *distance.shape))
-    for point in _POINTS:
-        mass = np.exp(-point * slope - point**2 / (2 * variance))
-        total, first, second = total + mass, first + point * mass, second + point**2 * mass
-    shift = first / total
-    width = np.sqrt(12 * (second / total - shift**2) + 1 / len(_POINTS) ** 2)
-    return shift, np.minimum(width, 1 - 2 * np.abs(shift))
+    response, (middles, widths) = held_out.response, np.empty((2, *outcomes.y.shape), np.float32)
+    for target, support in enumerate(response.supports):
+        chances = held_out.chances_and_gain(target)[0] if len(response.names) > 1 else None
+        location, scale = held_out.location_and_scale(target)
+        laws = Laws(
+            support, residuals[:, target], Curve.identity(1, 1), location, scale / sizes[:, target, None],
+            np.ascontiguousarray(outcomes.gain[..., target]), chances,
+        )  # fmt: skip
+        low, high = law_limits(laws, outcomes.y[..., target])
+        middles[..., target], widths[..., target] = (low + high) / 2, high - low
+    return replace(latent, targets=middles, widths=widths, probit=True)

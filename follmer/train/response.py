@@ -1,110 +1,128 @@
-"""Learning what kind of response each target is: whole, bounded, or holding point masses."""
+"""The response of a fit: its targets' supports and units, and the training rows in those units."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from follmer.engine.limits import MAX_TARGETS, whole_number
-from follmer.engine.response import Response, latent_interval
-from follmer.errors import FollmerError
-from follmer.kernels.sampling_spec import Transform
-from follmer.phrases import named_rows
+from follmer.engine.response import Response, grid_places, unlinked
+from follmer.errors import FollmerError, FollmerWarning
+from follmer.kernels.law_spec import Support
+from follmer.phrases import counted, named_rows
 from follmer.tables.training import TrainingSet
+from follmer.train.examples import Examples
+from follmer.train.policy import SUPPORT
 from follmer.train.settings import Settings
+from follmer.train.support import candidate_supports, robust_spread, without_isolated
 
-# Residuals beyond this many scales are learnt on a log scale, so that outliers cannot swamp the loss.
-TAIL = 3.0
-# A value is a point mass if it has this share of the rows, and enough of them to rule out chance.
-ATOM_SHARE, ATOM_ROWS, MAX_ATOMS = 0.04, 10, 8
-_ONLY_GAP = 1e6
+_SHORT = 0.25  # of the way from a bound to the nearest value inside it
 
 
-def learn_response(data: TrainingSet, settings: Settings) -> Response:
-    targets = whole_number("the number of targets", len(data.target_names), 1, MAX_TARGETS)
-    declared = _declared_bounds(settings.bounds, data.target_names)
-    whole, lower, upper = np.zeros((3, targets))
-    masses: list[dict[float, float]] = []
-    for target, (y, name, limits) in enumerate(zip(data.targets.T, data.target_names, declared, strict=True)):
-        whole[target] = rounded = settings.discrete and _is_whole(y)
-        shares = _common_values(y, data.weights) if settings.discrete else {}
-        bounds = _learnt_bounds(y, shares) if limits is None else _checked_bounds(limits, y, name, rounded)
-        lower[target], upper[target] = bounds
-        masses.append(_point_masses(y, shares, rounded))
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """Responses at the training rows. Arrays are (datasets, rows, targets)."""
 
-    atoms, gaps = np.zeros((2, targets, max(map(len, masses))))
-    for target, found in enumerate(masses):
-        atoms[target, : len(found)], gaps[target, : len(found)] = list(found), list(found.values())
-    transform = Transform(TAIL if settings.location_scale else np.inf, atoms, gaps, whole, lower, upper)
+    y: np.ndarray
+    gain: np.ndarray  # see `Conditioner`
 
-    middles = np.mean(latent_interval(transform, data.targets), axis=0).T
-    weighted: dict[str, Any] = (
-        {} if data.weights is None else {"weights": data.weights, "method": "inverted_cdf"}
+    def take(self, rows: np.ndarray) -> "Outcomes":
+        return Outcomes(self.y[:, rows], self.gain[:, rows])
+
+
+def without_slips(data: TrainingSet) -> TrainingSet:
+    """Less the few rows whose target is orders of magnitude beyond all others, and would drown them."""
+    kept = np.all([without_isolated(y) for y in data.targets.T], axis=0)
+    if kept.all():
+        return data
+    worst = data.targets[~kept].flat[np.abs(data.targets[~kept]).argmax()]
+    message = (
+        f"Left out {counted(int((~kept).sum()), 'row')} whose target, such as {worst:g}, lies over "
+        f"{SUPPORT.isolation:,.0f} times further out than all the others."
     )
-    offset = np.array([np.quantile(column, 0.5, **weighted) for column in middles])
-    unit = np.array([_spread(column, data.weights) for column in middles])
-    return Response(data.target_names, data.flat, offset, unit, transform)
+    warnings.warn(message, FollmerWarning, stacklevel=2)
+    return replace(
+        data,
+        features=data.features[kept],
+        targets=data.targets[kept],
+        weights=None if data.weights is None else data.weights[kept],
+        groups=None if data.groups is None else np.unique(data.groups[kept], return_inverse=True)[1],
+    )
 
 
-def standard_intervals(response: Response, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and width of each response's latent interval, in the networks' units and in float32.
+def learn_supports(data: TrainingSet, settings: Settings) -> list[list[Support]]:
+    """Each target's candidates. See `candidate_supports`."""
+    whole_number("the number of targets", len(data.target_names), 1, MAX_TARGETS)
+    declared, exposed = (
+        _declared_bounds(settings.bounds, data.target_names),
+        data.encoder.exposure is not None,
+    )
+    return [
+        candidate_supports(
+            y, None if limits is None else _checked_bounds(limits, y, name), settings.discrete, exposed
+        )
+        for y, name, limits in zip(data.targets.T, data.target_names, declared, strict=True)
+    ]
 
-    Training draws uniformly from the interval, which is the transform's randomised inverse.
+
+def in_body(supports: Sequence[Support], y: np.ndarray) -> np.ndarray:
+    """Flags for the values of `y`, (..., targets), that are no point mass."""
+    return np.stack([~np.isin(y[..., at], support.masses) for at, support in enumerate(supports)], axis=-1)
+
+
+def response_of(
+    names: tuple[str, ...], flat: bool, supports: Sequence[Support], outcomes: Outcomes, weights: np.ndarray
+) -> Response:
+    """With units that put the latent values of the first data set near a standard normal's."""
+    offset, unit = np.zeros((2, len(supports)))
+    for target, (support, body) in enumerate(zip(supports, in_body(supports, outcomes.y[0]).T, strict=True)):
+        if support.least == support.greatest:
+            offset[target] = support.least
+            continue
+        start, end = _cells(support, outcomes.y[0, body, target], outcomes.gain[0, body, target])
+        middles = (start + end) / 2
+        offset[target] = np.quantile(middles, 0.5, weights=weights[body], method="inverted_cdf")
+        unit[target] = robust_spread(middles, weights[body]) or max(support.softness, 1.0)
+    return Response(names, flat, offset, unit, tuple(supports))
+
+
+def latent_examples(examples: Examples, response: Response, outcomes: Outcomes) -> Examples:
+    """Each value's latent cell, as a middle and width in the networks' units. A point mass has width −1.
+
+    Training draws uniformly from the cell, which is the rounding's randomised inverse.
     """
-    low, high = latent_interval(response.transform, y)
-    constant = response.unit == 0
-    unit = np.where(constant, 1.0, response.unit)
-    # A constant target's draws ignore the networks, which are given plain noise to learn instead.
-    width = np.where(constant, 1.0, (high - low) / unit)
-    middle = ((low + high) / 2 - response.offset) / unit
-    return middle.clip(-1e30, 1e30).astype(np.float32, order="C"), width.astype(np.float32, order="C")
+    middles, widths = np.zeros((2, *outcomes.y.shape), np.float32)
+    body = in_body(response.supports, outcomes.y)
+    for target, (support, unit) in enumerate(zip(response.supports, response.unit, strict=True)):
+        own = body[..., target]
+        # A constant's draws ignore the networks, which are given plain noise to learn instead.
+        widths[..., target] = np.where(own, 1, -1)
+        if unit and own.any():
+            start, end = _cells(support, outcomes.y[..., target][own], outcomes.gain[..., target][own])
+            middles[..., target][own] = (((start + end) / 2 - response.offset[target]) / unit).clip(
+                -1e30, 1e30
+            )
+            widths[..., target][own] = ((end - start) / unit).clip(0, 1e30)
+    return replace(examples, targets=middles, widths=widths)
 
 
-def _is_whole(y: np.ndarray) -> bool:
-    return bool((y == np.floor(y)).all() and np.abs(y).max() < 2**52)
-
-
-def _spread(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """A standard deviation that a few wild values cannot move. It is 0 only for a constant."""
-    if not len(values) or values.min() == values.max():
-        return 0.0
-    low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
-    values = values.clip(low, high) if low < high else values
-    variance = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)
-    return max(float(variance**0.5), 0.01 * float(values.std()))  # all the weight may lie on one value
-
-
-def _common_values(y: np.ndarray, weights: np.ndarray | None) -> dict[float, float]:
-    """The share of each value that is common enough to be a point mass, in rising order of value."""
-    values, places, counts = np.unique(y, return_inverse=True, return_counts=True)
-    shares = counts / len(y) if weights is None else np.bincount(places, weights) / weights.sum()
-    either_or = len(values) == 2 and len(y) >= ATOM_ROWS  # however rare one of the two is
-    common = ((counts >= ATOM_ROWS) & (shares >= ATOM_SHARE) & (len(values) > 1)) | either_or
-    return dict(zip(values[common].tolist(), shares[common].tolist(), strict=True))
-
-
-def _point_masses(y: np.ndarray, shares: dict[float, float], whole: bool) -> dict[float, float]:
-    """Each point mass, with a gap that makes it about as dense as the values around it."""
-    if len(shares) <= MAX_ATOMS and np.isin(y, list(shares)).all():
-        # There is nothing but point masses. Beside such gaps, the values between them get no probability.
-        consecutive = whole and np.ptp(y) == len(shares) - 1
-        return {} if consecutive else dict.fromkeys(shares, _ONLY_GAP * float(np.ptp(y)))
-    if whole:  # rounding already gives a value its mass, unless it towers over values that spread widely
-        shares = {
-            value: share
-            for value, share in shares.items()
-            if share > 4 * np.mean(np.abs(y - value) == 1) and np.median(np.abs(y[y != value] - value)) > 2
-        }
-    atoms = sorted(sorted(shares, key=shares.__getitem__)[-MAX_ATOMS:])
-    spread = _spread(y[~np.isin(y, atoms)]) or _spread(y)
-    return {atom: spread * min(3.0, 2 * shares[atom] / max(1 - shares[atom], 0.1)) for atom in atoms}
-
-
-def _learnt_bounds(y: np.ndarray, shares: dict[float, float]) -> tuple[float, float]:
-    """Never negative stays so. Rows piled on the least or greatest value mark a floor or a cap."""
-    least, greatest = y.min(), y.max()
-    lower = least if least in shares else 0.0 if least >= 0 else -np.inf
-    return lower, greatest if greatest in shares else np.inf
+def _cells(support: Support, y: np.ndarray, gain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    y = grid_places(support, y)[0] if len(support.values) else y
+    half = support.step / support.divisor / 2
+    if not support.softness:
+        return (y - half) / gain, (y + half) / gain
+    # A bound is infinitely far off. A value on one, or a cell that reaches one, stops short of it.
+    inside = (y / gain)[(y / gain > support.floor) & (y / gain < support.ceiling)]
+    low = support.floor + _SHORT * (inside.min() - support.floor) if support.floor > -np.inf else -np.inf
+    high = support.ceiling - _SHORT * (support.ceiling - inside.max()) if support.ceiling < np.inf else np.inf
+    low, high = (
+        max(low, np.nextafter(support.floor, np.inf)),
+        min(high, np.nextafter(support.ceiling, -np.inf)),
+    )
+    start, end = (((y + side * half) / gain).clip(low, high) for side in (-1, 1))
+    return unlinked(support, start), unlinked(support, end)
 
 
 def _declared_bounds(bounds: Any, names: tuple[str, ...]) -> list[Any]:
@@ -127,7 +145,7 @@ def _declared_bounds(bounds: Any, names: tuple[str, ...]) -> list[Any]:
     return declared
 
 
-def _checked_bounds(limits: Any, y: np.ndarray, name: str, whole: bool) -> tuple[float, float]:
+def _checked_bounds(limits: Any, y: np.ndarray, name: str) -> tuple[float, float]:
     try:
         low, high = limits
         lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
@@ -142,4 +160,4 @@ def _checked_bounds(limits: Any, y: np.ndarray, name: str, whole: bool) -> tuple
             f"the target {name!r} lies outside its bounds [{lower:g}, {upper:g}] in {named_rows(outside)} "
             f"of those used, where the first value is {y[outside[0]]:g}"
         )
-    return (np.ceil(lower), np.floor(upper)) if whole else (lower, upper)
+    return lower, upper

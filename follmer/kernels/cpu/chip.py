@@ -18,3 +18,5 @@ LANES = 64 if HAS_AVX512 else 16
 TILE = 4
 # Rows that the row-major kernels hold at once, so that a layer's activations stay in the first cache.
 CHUNK = 64
+# Draws of one row that the law's kernels hold at once, for the same reason.
+SPAN = 512

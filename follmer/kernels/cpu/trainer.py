@@ -7,7 +7,7 @@ from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
 from follmer.kernels.sampling_spec import Network
-from follmer.kernels.training_spec import Member, TrainingProblem, held_weights
+from follmer.kernels.training_spec import Loss, Member, TrainingProblem, held_weights
 
 KERNEL = Kernel("training", "train_member")
 
@@ -27,10 +27,11 @@ class CpuTrainer:
         self.state = aligned_zeros(4 * self.best.size).reshape(len(members), 4, layout.size)
         self.state[:, _PARAMETERS] = self.state[:, _AVERAGED] = self.best
         time = problem.time
-        self.law = np.array([time.low, time.high, time.times_t, time.over_sigma], np.float64)
-        self.reach = np.full(problem.targets.shape[2], problem.reach, np.float32)
+        self.law = np.array([time.low, time.high, time.times_t, time.over_sigma, problem.probit], np.float64)
+        constant = problem.base if problem.loss == Loss.EVENT else problem.reach
+        self.constants = np.full(problem.targets.shape[2], constant, np.float32)
         self.held_weights = held_weights(problem, members)
-        rows = 4 + problem.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
+        rows = 4 + 2 * problem.targets.shape[2] + layout.outputs + TILE + int(layout.spans[0])
         self.scratch_size = 3 * layout.size + rows * CHUNK + 2 * layout.activations
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
@@ -47,7 +48,7 @@ class CpuTrainer:
             member = self.members[active[place]]
             KERNEL(
                 self.state[active[place]], layout.size, layout.shape, layout.layers, layout.outputs,
-                layout.spans, layout.ramps, int(problem.loss), self.law, self.reach,
+                layout.spans, layout.ramps, int(problem.loss), self.law, self.constants,
                 problem.inputs[member.dataset % len(problem.inputs)], problem.inputs.shape[2],
                 problem.targets[member.dataset], problem.widths[member.dataset], problem.targets.shape[2],
                 problem.weights, member.train_rows, len(member.train_rows),

@@ -2,7 +2,7 @@
 
 import math
 
-from follmer.kernels import noise
+from follmer.kernels import law_spec, noise
 from follmer.kernels.cpu.source.lanes import (
     Block,
     absolute,
@@ -31,6 +31,7 @@ _ONE_BITS = 0x3F800000
 # Taylor coefficients, highest power first.
 _EXP = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
 _ATANH = tuple(2 / power for power in range(9, 0, -2))
+_LONG_ATANH = tuple(2 / power for power in range(11, 0, -2))
 _SIN = tuple((-1) ** (power // 2) / math.factorial(power) for power in range(11, 0, -2))
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
@@ -53,7 +54,17 @@ def clip(x: Block, low: Block, high: Block) -> Block:
 @inlined
 def exp(x: Block) -> Block:
     # The limit keeps results, and products of a few of them, clear of the slow subnormal range.
-    x = clip(x, -40.0, 40.0)
+    return _exp(clip(x, -40.0, 40.0))
+
+
+@inlined
+def exp_of_negative(x: Block) -> Block:
+    """`exp(−x)`, for `x` from 0 to 87."""
+    return _exp(0.0 - x)
+
+
+@inlined
+def _exp(x: Block) -> Block:
     shifted = fma(x, 1 / _LOG_2, _ROUNDER)
     exponent = shifted - _ROUNDER
     rest = fma(exponent, _LOG_2_HEAD - _LOG_2, fma(exponent, -_LOG_2_HEAD, x))
@@ -67,6 +78,29 @@ def log(x: Block) -> Block:
     mantissa = from_bits(add_words(moved & 0x7FFFFF, _ROOT_HALF_BITS))
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     return fma(from_signed(moved >> 23) - 127.0, _LOG_2, ratio * polynomial(_ATANH, ratio * ratio))
+
+
+@inlined
+def log_1p(x: Block) -> Block:
+    """For `x` from 0 to 1."""
+    ratio = x / (x + 2.0)
+    near = maximum(ratio, 1e-6)  # its square must not be subnormal
+    return ratio * polynomial(_LONG_ATANH, near * near)
+
+
+@inlined
+def normal_tail(x: Block) -> Block:
+    """`Φ(−x)` for `x` ≥ 0, to a relative 1e-5 or better."""
+    t = 1.0 / fma(x, law_spec.TAIL_RATE, 1.0)
+    return t * _exp(maximum(fma(x * x, -0.5, polynomial(law_spec.TAIL_P, t)), -80.0))
+
+
+@inlined
+def normal_quantile(under: Block, over: Block) -> Block:
+    """`Φ⁻¹(u)`, from `u` and `1 − u`."""
+    s = sqrt(log(maximum(minimum(under, over), law_spec.LEAST_CHANCE)) * -2.0)
+    size = s - polynomial(law_spec.QUANTILE_P, s) / polynomial(law_spec.QUANTILE_Q, s)
+    return copysign(size, under - over)
 
 
 @inlined

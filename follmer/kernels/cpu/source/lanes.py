@@ -160,6 +160,12 @@ from_bits = instruction(REAL, WORD)(lambda b, x: b.bitcast(x, REAL.vector))
 from_signed = instruction(REAL, WORD)(lambda b, x: b.sitofp(x, REAL.vector))
 add_words = instruction(WORD, WORD, WORD)(_B.add)
 multiply_low = instruction(WORD, WORD, WORD)(_B.mul)
+truncate = instruction(WORD, REAL)(lambda b, x: b.fptosi(x, WORD.vector))
+any_lane = instruction(types.boolean, MASK)(
+    lambda b, x: b.icmp_unsigned("!=", b.bitcast(x, ir.IntType(LANES)), ir.IntType(LANES)(0))
+)
+# On numbers, with no branch, so that LLVM can vectorise the loop around it.
+either = instruction(types.float64, None, None, None)(_B.select)
 lane_numbers = instruction(WORD)(lambda b: ir.Constant(WORD.vector, list(range(LANES))))
 
 
@@ -199,3 +205,31 @@ at: Any = intrinsic(_at)
 @instruction(types.CPointer(types.uint32), None)
 def as_words(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.bitcast(pointer, I32.as_pointer())
+
+
+def _pair(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return cgutils.pack_array(builder, [first, second])
+
+
+@instruction(types.UniTuple(WORD, 2), WORD, WORD)
+def interleave(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """x₀, y₀, x₁, y₁, …, as two blocks."""
+    order = [side * LANES + lane for lane in range(LANES) for side in (0, 1)]
+    return _pair(builder, shuffle(builder, x, y, order[:LANES]), shuffle(builder, x, y, order[LANES:]))
+
+
+@instruction(types.UniTuple(REAL, 2), None, WORD)
+def gather_pairs(builder: ir.IRBuilder, pointer: ir.Value, indices: ir.Value) -> ir.Value:
+    """`pointer[indices]` and `pointer[indices + 1]`, by one 64-bit load a lane."""
+    # Read back from memory, indices cost a load each, and not the slower move out of a vector register.
+    spilled = cgutils.alloca_once(builder, WORD.vector)
+    builder.store(indices, spilled)
+    places = builder.bitcast(spilled, I32.as_pointer())
+    wide = ir.DoubleType()
+    pairs = ir.Constant(ir.VectorType(wide, LANES), ir.Undefined)
+    for lane in map(I32, range(LANES)):
+        index = builder.load_atomic(builder.gep(places, [lane]), "monotonic", 4)
+        address = builder.bitcast(builder.gep(pointer, [builder.zext(index, I64)]), wide.as_pointer())
+        pairs = builder.insert_element(pairs, builder.load(address, align=4), lane)
+    both = builder.bitcast(pairs, ir.VectorType(F32, 2 * LANES))
+    return _pair(builder, *(shuffle(builder, both, both, range(side, 2 * LANES, 2)) for side in (0, 1)))

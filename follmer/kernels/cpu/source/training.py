@@ -9,7 +9,18 @@ from follmer.kernels.cpu.chip import CHUNK, LANES, TILE
 from follmer.kernels.cpu.layout import ACTIVATIONS, BIAS, ENTRY, TERMS, UNITS
 from follmer.kernels.cpu.source.backward import adam, backward, settle_ramps, transpose_layers
 from follmer.kernels.cpu.source.forward import forward, locate, sum_ramps
-from follmer.kernels.cpu.source.functions import box_muller, clip, exp, gaussian, philox, sin_cos, uniform
+from follmer.kernels.cpu.source.functions import (
+    box_muller,
+    clip,
+    exp,
+    gaussian,
+    log,
+    log_1p,
+    normal_quantile,
+    philox,
+    sin_cos,
+    uniform,
+)
 from follmer.kernels.cpu.source.lanes import (
     Block,
     Doubles,
@@ -23,6 +34,7 @@ from follmer.kernels.cpu.source.lanes import (
     fma,
     lane_numbers,
     load,
+    maximum,
     routine,
     splat,
     splat_word,
@@ -31,9 +43,9 @@ from follmer.kernels.cpu.source.lanes import (
     where,
 )
 from follmer.kernels.sampling_spec import TIME_INPUTS
-from follmer.kernels.training_spec import BEND, LOG_SCALE_LIMIT, Loss
+from follmer.kernels.training_spec import BEND, LEAST_RATE, LOG_SCALE_LIMIT, PROBIT_LIMIT, Loss
 
-_CRPS, _FIELD = int(Loss.CRPS), int(Loss.FIELD)
+_CRPS, _FIELD, _SQUARED, _EVENT, _MATCH = map(int, Loss)
 
 
 @routine
@@ -49,7 +61,7 @@ def _draw_examples(
     row_weights: Floats, pool: Longs, count: int, cursor: int, key: int, example: int, step: int, held: int,
     x: Floats, stride: int, wanted: Floats, weights: Floats, spare: Floats,
 ) -> None:  # fmt: skip
-    """Fill one block of rows of `x`, with their weights and the outputs `wanted`: (targets, CHUNK)."""
+    """Fill a block of rows of `x`, their weights and `wanted`: (2·targets, CHUNK), outputs then widths."""
     rows, column = as_words(spare), at(spare, LANES)
     lead = targets + TIME_INPUTS if loss == _FIELD else 0
     cursor %= count
@@ -77,9 +89,16 @@ def _draw_examples(
         for lane in range(LANES):
             cell = rows[lane] * targets + target
             column[lane], column[LANES + lane] = responses[cell], widths[cell]
+        store(wanted, (targets + target) * CHUNK, load(column, LANES))
+        if loss >= _EVENT:
+            store(wanted, target * CHUNK, load(column, 0))
+            continue
         radial, angular, jitter, _ = _words(key, example, step, 1 + target, held)
         y = fma(load(column, LANES), uniform(jitter) - 0.5, load(column, 0))
         if loss == _FIELD:
+            if law[4]:
+                y = clip(y, PROBIT_LIMIT, 1 - PROBIT_LIMIT)
+                y = normal_quantile(y, 1.0 - y)
             w = box_muller(radial, angular)[0]
             store(column, 0, fma(t, y, sigma * w))
             for lane in range(LANES):
@@ -89,8 +108,20 @@ def _draw_examples(
 
 
 @routine
+def _event_loss(output: Block, event: Block, exposure: Block) -> tuple[Block, Block]:
+    small = exp(0.0 - absolute(output))
+    rate = fma(exposure, maximum(output, 0.0) + log_1p(small), LEAST_RATE)
+    growth = exposure * where(output > 0.0, 1.0, small) / (1.0 + small)
+    none = exp(0.0 - rate)
+    series = rate * fma(rate, fma(rate, fma(rate, -1 / 24, 1 / 6), -0.5), 1.0)
+    chance = where(rate > 0.1, 1.0 - none, series)
+    happened = event > 0.5
+    return where(happened, 0.0 - log(chance), rate), growth * where(happened, 0.0 - none / chance, 1.0)
+
+
+@routine
 def _score(
-    loss: int, out: Floats, wanted: Floats, weights: Floats, reach: Floats, targets: int, share: float
+    loss: int, out: Floats, wanted: Floats, weights: Floats, constants: Floats, targets: int, share: float
 ) -> float:
     """Return the chunk's weighted loss, and replace `out` by the derivatives of `share` times that."""
     summed = 0.0
@@ -98,18 +129,24 @@ def _score(
         for row in range(0, CHUNK, LANES):
             cell, weight = target * CHUNK + row, load(weights, row)
             error = load(out, cell) - load(wanted, cell)
+            width = load(wanted, targets * CHUNK + cell)
             if loss == _CRPS:
+                weight = where(splat(0.0) > width, 0.0, weight)
                 beyond = absolute(load(out, cell)) - BEND
-                excess = clip(beyond, 0.0, reach[target])
+                excess = clip(beyond, 0.0, constants[target])
                 growth = exp(excess)
                 error = error + copysign(growth - 1.0 - excess, load(out, cell))
                 log_scale = load(out, targets * CHUNK + cell)
                 scale = exp(clip(log_scale, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT))
                 sign, density = gaussian(error / scale)
                 spread = scale * fma(density, 2.0, -1 / math.sqrt(math.pi))
-                value, slope = fma(error, sign, spread), sign * where(beyond > reach[target], 1.0, growth)
+                value, slope = fma(error, sign, spread), sign * where(beyond > constants[target], 1.0, growth)
                 free = where(absolute(log_scale) > LOG_SCALE_LIMIT, 0.0, spread)
                 store(out, targets * CHUNK + cell, free * weight * share)
+            elif loss == _EVENT:
+                value, slope = _event_loss(load(out, cell) + constants[target], load(wanted, cell), width)
+            elif loss == _MATCH:
+                value, slope = error * error * width, error * width * 2.0
             else:
                 value, slope = error * error, error * 2.0
             store(out, cell, slope * weight * share)
@@ -119,7 +156,7 @@ def _score(
 
 def train_member(
     state: Floats, size: int, shape: Longs, layers: int, outputs: int, spans: Longs, ramps: Floats,
-    loss: int, law: Doubles, reach: Floats,
+    loss: int, law: Doubles, constants: Floats,
     inputs: Floats, features: int, responses: Floats, widths: Floats, targets: int,
     row_weights: Floats, train_rows: Longs, train_count: int, held_rows: Longs, held_count: int, key: int,
     batch: int, first_step: int, last_step: int, rate: float, decay: float, lasso: float, ema_rate: float,
@@ -128,12 +165,13 @@ def train_member(
     """Take steps `first_step` to `last_step`, then sum the held-out loss. `scratch` starts as zeros.
 
     `state` holds the parameters, Adam's two moments and the averaged parameters, `size` values each.
+    `constants` holds each target's reach, or its base under the event loss.
     """
     first, second, averaged = at(state, size), at(state, 2 * size), at(state, 3 * size)
     derived, gradient, landed = scratch, at(scratch, size), at(scratch, 2 * size)
     spare = at(scratch, 3 * size)
     weights, wanted = at(spare, 3 * CHUNK), at(spare, 4 * CHUNK)
-    out = at(wanted, targets * CHUNK)
+    out = at(wanted, 2 * targets * CHUNK)
     places = at(out, (outputs + TILE) * CHUNK)
     x = at(places, spans[0] * CHUNK)
     slopes = at(x, shape[(layers + 1) * ENTRY + ACTIVATIONS])
@@ -157,10 +195,10 @@ def train_member(
                 )  # fmt: skip
             locate(x, stride, CHUNK, spans, ramps, places)
             forward(
-                parameters, derived, shape, layers, outputs, int(loss == _CRPS),
+                parameters, derived, shape, layers, outputs, int(loss != _FIELD and loss != _SQUARED),
                 spans, places, CHUNK, x, slopes, 1 - held, out,
             )  # fmt: skip
-            summed += _score(loss, out, wanted, weights, reach, targets, 1 / batch)
+            summed += _score(loss, out, wanted, weights, constants, targets, 1 / batch)
             if not held:
                 backward(
                     parameters, derived, shape, layers, outputs, spans, places,

@@ -1,0 +1,405 @@
+"""Reading a row's law: the steps of `law_spec.py`, a span of one row's draws at a time.
+
+Each step is a short loop of its own over the span, which stays in the first cache. A `Row` is a tuple of
+one row's numbers, so that other kernels can reduce its draws in their own way.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from follmer.kernels.cpu.chip import LANES, SPAN
+from follmer.kernels.cpu.source.functions import (
+    box_muller,
+    exp_of_negative,
+    log_1p,
+    normal_quantile,
+    normal_tail,
+    philox,
+    uniform,
+)
+from follmer.kernels.cpu.source.lanes import (
+    Block,
+    Doubles,
+    Floats,
+    absolute,
+    add_words,
+    any_lane,
+    at,
+    bits,
+    either,
+    fma,
+    from_bits,
+    from_signed,
+    gather_pairs,
+    inlined,
+    interleave,
+    lane_numbers,
+    load,
+    maximum,
+    minimum,
+    routine,
+    splat,
+    splat_word,
+    store,
+    truncate,
+    where,
+)
+from follmer.kernels.law_spec import LEAST_CHANCE, LEAST_SLOPE, LINK_REACH, PACKED_SLOT, RULES
+
+FLOOR, CEILING, SOFTNESS, STEP, ORIGIN, DIVISOR, LEAST, GREATEST = range(len(RULES))
+MASSES, VALUES, PLATEAUS, LISTS = range(len(RULES), len(RULES) + 4)
+
+Table = Any  # a curve: its values, their count and its reach
+Row = Any  # rules, knots, residuals, location, scale, gain
+
+
+@inlined
+def look_up(curve: Table, points: Block) -> Block:
+    values, count, reach = curve
+    place = fma(points, (count - 1) / (2 * reach), (count - 1) / 2)
+    cell = truncate(minimum(maximum(place, 0.0), count - 2))  # NaN gives cell 0
+    left, right = gather_pairs(values, cell)
+    return fma(place - from_signed(cell), right - left, left)
+
+
+@routine
+def invert(curve: Table, value: float) -> tuple[float, float]:
+    """Where the curve takes this value, and its slope there."""
+    values, count, reach = curve
+    cell, cells = 0, count - 1
+    while cells > 1:
+        half = cells >> 1
+        cell += half * (values[cell + half] <= value)
+        cells -= half
+    spacing = 2 * reach / (count - 1)
+    slope = max((1.0 * values[cell + 1] - values[cell]) / spacing, 1e-30)
+    return cell * spacing - reach + (value - values[cell]) / slope, slope
+
+
+@routine
+def body_score(row: Row, latent: float) -> tuple[float, float]:
+    """The body score that gives this latent value, and the map's slope there. Infinities pass through."""
+    _, knots, residuals, location, scale, _ = row
+    if not abs(latent) < math.inf:
+        return latent, 1.0
+    state, outer = invert(residuals, (latent - location) / max(scale, 1e-300))
+    score, inner = invert(knots, state)
+    return score, scale * outer * inner
+
+
+@routine
+def place_masses(row: Row, chances: Doubles, edges: Doubles, stretches: Floats) -> None:
+    """For each mass, the chances under it, of it and over it. Then one over the body's chance."""
+    masses = int(row[0][MASSES])
+    body, passed = chances[masses], 0.0
+    for mass in range(masses):
+        score = body_score(row, edges[mass])[0]
+        tail = math.erfc(abs(score) / math.sqrt(2)) / 2
+        stretches[3 * mass] = passed + body * (tail if score < 0 else 1 - tail)
+        stretches[3 * mass + 1] = chances[mass]
+        stretches[3 * mass + 2] = body * (1 - tail if score < 0 else tail)
+        passed += chances[mass]
+    passed = 0.0
+    for mass in range(masses - 1, -1, -1):
+        stretches[3 * mass + 2] += passed
+        passed += chances[mass]
+    stretches[3 * masses] = 1 / max(body, LEAST_CHANCE)
+
+
+@inlined
+def _choose(under: Block, over: Block, masses: int, stretches: Floats) -> tuple[Block, Block]:
+    """Step 1, from `u` and `1 − u`: the body score, and the number of the mass from 1, or 0 for none."""
+    hit, left, right = splat(0.0), under, over
+    for mass in range(masses):
+        before, chance, after = stretches[3 * mass], stretches[3 * mass + 1], stretches[3 * mass + 2]
+        rise, fall = under - before, over - after
+        hit = where(minimum(minimum(rise, fall), chance) > 0.0, mass + 1.0, hit)
+        left = left - minimum(maximum(rise, 0.0), chance)
+        right = right - minimum(maximum(fall, 0.0), chance)
+    if masses:
+        if not any_lane(splat(0.5) > hit):
+            return splat(0.0), hit
+        left, right = left * stretches[3 * masses], right * stretches[3 * masses]
+    return where(hit > 0.0, 0.0, normal_quantile(left, right)), hit
+
+
+@routine
+def packed_scores(
+    key: int, number: int, first: int, count: int, masses: int, stretches: Floats,
+    words: Floats, scores: Floats, hits: Floats,
+) -> None:  # fmt: skip
+    """Step 1 for draws `first` onwards of row `number`. `words` has room for a span and four blocks."""
+    skipped = first & 3
+    for start in range(0, skipped + count, 4 * LANES):
+        counters = add_words(lane_numbers(), (first + start) >> 2)
+        w0, w1, w2, w3 = philox(
+            key, splat_word(number), splat_word(number >> 32), counters, splat_word(PACKED_SLOT)
+        )
+        even, odd = interleave(w0, w2), interleave(w1, w3)
+        ordered = interleave(even[0], odd[0]) + interleave(even[1], odd[1])
+        for part in range(4):
+            store(words, start + part * LANES, from_bits(ordered[part]))
+    for start in range(0, count, LANES):
+        word = bits(load(words, skipped + start))
+        score, hit = _choose(uniform(word), uniform(word ^ 0xFFFFFFFF), masses, stretches)
+        store(scores, start, score)
+        store(hits, start, hit)
+
+
+@routine
+def plain_scores(key: int, number: int, first: int, count: int, scores: Floats) -> None:
+    for start in range(0, count, LANES):
+        draws = add_words(lane_numbers(), first + start)
+        words = philox(key, splat_word(number), splat_word(number >> 32), draws, splat_word(0))
+        store(scores, start, box_muller(words[0], words[1])[0])
+
+
+@routine
+def choose_masses(count: int, masses: int, stretches: Floats, scores: Floats, hits: Floats) -> None:
+    """Step 1 on `scores`, in place."""
+    for start in range(0, count if masses else 0, LANES):
+        score = load(scores, start)
+        tail = normal_tail(absolute(score))
+        high = score > 0.0
+        score, hit = _choose(where(high, 1.0 - tail, tail), where(high, tail, 1.0 - tail), masses, stretches)
+        store(scores, start, score)
+        store(hits, start, hit)
+
+
+@routine
+def follow_curve(curve: Table, count: int, masses: int, hits: Floats, values: Floats) -> None:
+    """Step 2 or 3, in place."""
+    for start in range(0, count, LANES):
+        if not masses or any_lane(splat(0.5) > load(hits, start)):
+            store(values, start, look_up(curve, load(values, start)))
+
+
+@inlined
+def _bend(distance: Block) -> Block:
+    return log_1p(exp_of_negative(minimum(absolute(distance), LINK_REACH)))
+
+
+@routine
+def link(
+    row: Row, count: int, masses: int, hits: Floats, residuals: Floats, bends: Floats, out: Doubles
+) -> None:
+    """Step 4, then the link and the plateaus."""
+    rules, _, _, location, scale, gain = row
+    floor, ceiling, softness = rules[FLOOR], rules[CEILING], rules[SOFTNESS]
+    if softness:
+        slope, low, high = scale / softness, (location - floor) / softness, (location - ceiling) / softness
+        for start in range(0, count, LANES):
+            bend = splat(0.0)
+            if not masses or any_lane(splat(0.5) > load(hits, start)):
+                if floor > -math.inf:
+                    bend = _bend(fma(load(residuals, start), slope, low))
+                if ceiling < math.inf:
+                    bend = bend - _bend(fma(load(residuals, start), slope, high))
+            store(bends, start, bend)
+        for draw in range(count):
+            out[draw] = gain * (
+                _clip(location + scale * residuals[draw], floor, ceiling) + softness * bends[draw]
+            )
+    else:
+        for draw in range(count):
+            out[draw] = gain * _clip(location + scale * residuals[draw], floor, ceiling)
+    plateaus = at(rules, LISTS + int(rules[MASSES] + rules[VALUES]))
+    for plateau in range(int(rules[PLATEAUS])):
+        value, length = plateaus[2 * plateau], plateaus[2 * plateau + 1]
+        for draw in range(count):
+            out[draw] = _clip(value, out[draw] - length, out[draw])
+
+
+@inlined
+def _clip(y: float, low: float, high: float) -> float:
+    y = low if y < low else y
+    return high if y > high else y
+
+
+@routine
+def settle(rules: Doubles, count: int, hits: Floats, out: Doubles) -> None:
+    """The grid, the bounds, the list and the point masses, in place."""
+    step, origin, divisor = rules[STEP], rules[ORIGIN], rules[DIVISOR]
+    least, greatest, masses = rules[LEAST], rules[GREATEST], int(rules[MASSES])
+    if step:
+        rate, shift = divisor / step, 0.5 - origin / step
+        for draw in range(count):
+            y = np.floor(out[draw] * rate + shift) * step + origin
+            out[draw] = _clip(y if divisor == 1 else y / divisor, least, greatest)
+    else:
+        for draw in range(count):
+            out[draw] = _clip(out[draw], least, greatest)
+    if rules[VALUES]:
+        for draw in range(count):
+            out[draw] = rules[LISTS + masses + (int(out[draw]) if out[draw] > 0 else 0)]
+    for mass in range(masses):
+        number, value = np.float32(mass + 1), rules[LISTS + mass]
+        for draw in range(count):
+            out[draw] = either(hits[draw] == number, value, out[draw])
+
+
+@inlined
+def respond(row: Row, count: int, hits: Floats, states: Floats, spare: Floats, out: Doubles) -> None:
+    """Steps 3 to 5. It overwrites `states`."""
+    rules, masses = row[0], int(row[0][MASSES])
+    follow_curve(row[2], count, masses, hits, states)
+    link(row, count, masses, hits, states, spare, out)
+    settle(rules, count, hits, out)
+
+
+def draw_laws(
+    rules: Doubles, residuals: Floats, residual_count: int, residual_reach: float,
+    knots: Floats, knot_count: int, knot_reach: float, knot_stride: int,
+    location: Doubles, scale: Doubles, gain: Doubles, gained: int,
+    chances: Doubles, edges: Doubles, first: int, last: int,
+    source: int, key: int, first_row: int, first_draw: int, given: Floats, given_rows: int, given_draws: int,
+    states: Floats, state_rows: int, start: int, stop: int,
+    result: int, low: float, high: float, wide: Doubles, narrow: Floats, out_rows: int, out_draws: int,
+    scratch: Floats, doubles: Doubles,
+) -> None:  # fmt: skip
+    """Draws `start` to `stop` of rows `first` to `last`. Names ending in rows or draws are strides.
+
+    `source` is 0 for `given` scores, 1 for packed counters and 2 for plain ones. `result` is 0 for float64
+    in `wide`, 1 for float32 in `narrow`, and 2 for body scores there. `state_rows` is 0 without states.
+    """
+    masses = int(rules[MASSES])
+    scores, hits, words = scratch, at(scratch, SPAN), at(scratch, 2 * SPAN)
+    stretches = at(scratch, 4 * SPAN)
+    for number in range(first, last):
+        curve = (at(knots, number * knot_stride), knot_count, knot_reach)
+        row = (
+            rules, curve, (residuals, residual_count, residual_reach),
+            location[number], scale[number], gain[number] if gained else 1.0,
+        )  # fmt: skip
+        if masses:
+            place_masses(row, at(chances, number * (masses + 1)), edges, stretches)
+        for begin in range(start, stop, SPAN):
+            count = min(SPAN, stop - begin)
+            if source == 1:
+                packed_scores(
+                    key, first_row + number, first_draw + begin, count, masses, stretches, words, scores, hits
+                )
+            else:
+                if source:
+                    plain_scores(key, first_row + number, first_draw + begin, count, scores)
+                else:
+                    for draw in range(count):
+                        scores[draw] = given[number * given_rows + (begin + draw) * given_draws]
+                choose_masses(count, masses, stretches, scores, hits)
+            place = number * out_rows + begin * out_draws
+            if result == 2:
+                for draw in range(count):
+                    narrow[place + draw * out_draws] = scores[draw]
+                continue
+            if state_rows:
+                for draw in range(count):
+                    scores[draw] = states[number * state_rows + begin + draw]
+            elif knot_count > 2:
+                follow_curve(curve, count, masses, hits, scores)
+            respond(row, count, hits, scores, words, doubles)
+            if out_draws == 1 and result:
+                for draw in range(count):
+                    narrow[place + draw] = _narrowed(doubles[draw], rules, low, high)
+            elif out_draws == 1:
+                for draw in range(count):
+                    wide[place + draw] = doubles[draw]
+            else:
+                for draw in range(count):
+                    if result:
+                        narrow[place + draw * out_draws] = _narrowed(doubles[draw], rules, low, high)
+                    else:
+                        wide[place + draw * out_draws] = doubles[draw]
+
+
+@inlined
+def _narrowed(y: float, rules: Doubles, low: float, high: float) -> float:
+    """A point mass lies outside the body's limits, and keeps its value."""
+    return either((y < rules[LEAST]) | (y > rules[GREATEST]), y, _clip(y, low, high))
+
+
+def score_latents(
+    rules: Doubles, residuals: Floats, residual_count: int, residual_reach: float,
+    knots: Floats, knot_count: int, knot_reach: float, knot_stride: int,
+    location: Doubles, scale: Doubles, gain: Doubles, gained: int,
+    chances: Doubles, edges: Doubles, first: int, last: int,
+    latents: Doubles, scores: Doubles, slopes: Doubles,
+) -> None:  # fmt: skip
+    """The inverse of steps 2 to 4, at one latent value a row."""
+    for number in range(first, last):
+        curve = (at(knots, number * knot_stride), knot_count, knot_reach)
+        row = (
+            rules,
+            curve,
+            (residuals, residual_count, residual_reach),
+            location[number],
+            scale[number],
+            1.0,
+        )
+        scores[number], slopes[number] = body_score(row, latents[number])
+
+
+def average_bodies(
+    rules: Doubles, residuals: Floats, residual_count: int, residual_reach: float,
+    knots: Floats, knot_count: int, knot_reach: float, knot_stride: int,
+    location: Doubles, scale: Doubles, gain: Doubles, gained: int,
+    chances: Doubles, edges: Doubles, first: int, last: int,
+    nodes: Floats, weights: Doubles, cell_weights: Doubles, count: int,
+    means: Doubles, scratch: Floats, doubles: Doubles,
+) -> None:  # fmt: skip
+    """Each body's mean, by the trapezoid rule over `count` nodes, which are at most a span."""
+    values, spare, sums = scratch, at(scratch, SPAN), at(doubles, SPAN)
+    step, least, greatest = rules[STEP] / rules[DIVISOR], rules[LEAST], rules[GREATEST]
+    origin = rules[ORIGIN] / rules[DIVISOR]
+    for number in range(first, last):
+        curve = (at(knots, number * knot_stride), knot_count, knot_reach)
+        table = (residuals, residual_count, residual_reach)
+        row = (rules, curve, table, location[number], scale[number], gain[number] if gained else 1.0)
+        for node in range(count):
+            values[node] = nodes[node]
+        if knot_count > 2:
+            follow_curve(curve, count, 0, spare, values)
+        follow_curve(table, count, 0, spare, values)
+        link(row, count, 0, spare, values, spare, doubles)
+        centre = _clip(doubles[count // 2], least, greatest)  # so that a constant comes back exactly
+        if step:
+            # Along a straight piece, rounding adds the change in the sawtooth's integral, −(round(v) − v)²/2.
+            for node in range(count - 1):
+                rise = (doubles[node + 1] - doubles[node]) / step
+                left = (_clip(doubles[node], least, greatest) - origin) / step
+                right = (_clip(doubles[node + 1], least, greatest) - origin) / step
+                before, after = np.floor(left + 0.5) - left, np.floor(right + 0.5) - right
+                added = either(rise > 1e-9, (before * before - after * after) / (2 * rise), after)
+                # The share of the piece that lies within the bounds rises; the rest stays at an end.
+                inside = either(rise > 1e-9, (right - left) / rise, 1.0)
+                stuck = either(doubles[node] < least, left, right)
+                middle = inside * (left + right) / 2 + (1 - inside) * stuck
+                sums[node] = ((middle + added) * step + origin - centre) * cell_weights[node]
+            sums[count - 1] = 0.0
+        else:
+            for node in range(count):
+                sums[node] = (_clip(doubles[node], least, greatest) - centre) * weights[node]
+        s0 = s1 = s2 = s3 = 0.0
+        for node in range(0, count, 4):
+            s0, s1, s2, s3 = s0 + sums[node], s1 + sums[node + 1], s2 + sums[node + 2], s3 + sums[node + 3]
+        means[number] = _clip(centre + ((s0 + s1) + (s2 + s3)), least, greatest)
+
+
+def raise_knots(shifts: Floats, rows: int, count: int, reach: float) -> None:
+    spacing, middle = np.float32(2 * reach / (count - 1)), count // 2
+    least = np.float32(LEAST_SLOPE) * spacing
+    for row in range(rows):
+        own = at(shifts, row * count)
+        above = below = high = low = own[middle]
+        for away in range(1, middle + 1):
+            outer = own[middle + away]
+            high, above = high + max(outer - above + spacing, least), outer
+            outer = own[middle - away]
+            low, below = low - max(below - outer + spacing, least), outer
+            own[middle + away], own[middle - away] = high, low
+
+
+def normal_cdfs(scores: Doubles, count: int, out: Doubles) -> None:
+    for place in range(count):
+        out[place] = math.erfc(scores[place] / -math.sqrt(2)) / 2

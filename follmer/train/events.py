@@ -1,0 +1,85 @@
+"""The chances of point masses: events, each that a row passes one mass by. See `Conditioner`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import brentq
+
+from follmer.engine.conditioner import exposures, gain_of, softplus
+from follmer.kernels.law_spec import Support
+from follmer.kernels.training_spec import Loss
+from follmer.train.crossfit import Task
+from follmer.train.examples import Examples
+
+_LOGIT_REACH = 60.0
+
+
+def event_task(examples: Examples, supports: Sequence[Support], y: np.ndarray, exposure: int | None) -> Task:
+    """`y` is (1, rows, targets). A row that stopped at an earlier mass has no exposure to a later one."""
+    passed, exposed = [], []
+    for target, support in enumerate(supports):
+        left = np.ones(y.shape[:2])
+        for place, mass in enumerate(support.masses):
+            exposed.append(left * _exposure(examples.features, exposure, place))
+            passed.append(left := left * (y[..., target] != mass))
+    targets, widths = (np.stack(parts, axis=2).astype(np.float32) for parts in (passed, exposed))
+    examples = replace(examples, targets=targets, widths=widths)
+    nothing = np.zeros(targets.shape[1:])
+    return Task(examples, Loss.EVENT, balancing_bias(examples, supports, y[0], nothing, exposure), exposure)
+
+
+def balancing_bias(
+    examples: Examples,
+    supports: Sequence[Support],
+    y: np.ndarray,
+    logits: np.ndarray,
+    exposure: int | None,
+    leaks: np.ndarray | None = None,
+) -> np.ndarray:
+    """What to add to the logits, (rows, masses), for each mass to get its share of `y`, (rows, targets).
+
+    `leaks` is the share of all draws that the body, rounded to its grid, puts on each mass already.
+    """
+    weights = examples.weights / examples.weights.sum(dtype=np.float64)
+    bias: list[float] = []
+    for target, support in enumerate(supports):
+        left = weights
+        for place, mass in enumerate(support.masses):
+            own, scale = (
+                logits[:, len(bias)].astype(np.float64),
+                _exposure(examples.features, exposure, place),
+            )
+            share = weights[y[:, target] == mass].sum()
+            share = max(share - (0 if leaks is None else leaks[len(bias)]), share / 4)
+            # Half a row either way keeps an event that was never, or always, seen from being impossible.
+            margin = min(0.5 / len(y), left.sum() / 4)
+            bias.append(_solve(own, scale, left, float(np.clip(share, margin, left.sum() - margin))))
+            left = left * -np.expm1(-scale * softplus(own + bias[-1]))
+    return np.array(bias)
+
+
+def gains(
+    supports: Sequence[Support], logits: np.ndarray, features: np.ndarray, exposure: int | None
+) -> np.ndarray:
+    """(1, rows, targets), from logits with their bias, (1, rows, masses)."""
+    found, first = np.ones((*logits.shape[:2], len(supports))), 0
+    for target, support in enumerate(supports):
+        if exposure is not None and len(support.masses):
+            rate = softplus(logits[..., first].astype(np.float64)) * exposures(features, exposure)
+            found[..., target] = gain_of(rate)
+        first += len(support.masses)
+    return found
+
+
+def _exposure(features: np.ndarray, exposure: int | None, place: int) -> np.ndarray:
+    return np.ones(len(features)) if place or exposure is None else exposures(features, exposure)
+
+
+def _solve(logits: np.ndarray, scale: np.ndarray, weights: np.ndarray, share: float) -> float:
+    def excess(bias: float) -> float:
+        return float(weights @ np.exp(-scale * softplus(logits + bias))) - share
+
+    if excess(-_LOGIT_REACH) * excess(_LOGIT_REACH) > 0:
+        return float(np.copysign(_LOGIT_REACH, excess(0.0)))
+    return brentq(excess, -_LOGIT_REACH, _LOGIT_REACH, xtol=1e-5)

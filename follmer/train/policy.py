@@ -1,0 +1,210 @@
+"""Every constant that tunes a fit, with its reason. One instance of each class is in force."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SupportPolicy:
+    """Finding a target's point masses, grid and bounds."""
+
+    most_masses: int = 8  # each costs a network output a row, and a little of every draw
+    least_ties: int = 3  # rows on one value; fewer cannot be told from a copied row
+    tower: float = 3.0  # a point mass has this many times its neighbours' rows
+    chance: float = 1e-3  # of so many ties anywhere among the values, if there were no mass
+    # Where more than `most_masses` values tower, the data are heaped on round numbers. Then an inner value is
+    # modelled only if it holds this share of the rows.
+    heaped_share: float = 0.02
+    cliff_rows: float = 5.0  # a grid ends where its next value would have had this many rows, and has none
+    pile_share: float = (
+        0.02  # a grid's end is a point mass if it has this share, and half its neighbour's rows
+    )
+    finest_grid: float = 1e-4  # of the spread; whole numbers are a grid however fine
+    recording_step: float = 0.02  # of the spread; a finer decimal step is only how values were written down
+    longest_list: int = 64
+    list_rows: float = 5.0  # a value on average, with no value seen only once
+    limits: tuple[float, ...] = (-1.0, 1.0, 100.0)  # natural bounds, besides 0
+    crowding: float = 1.2  # how far off one may lie, in widths of the stretch from the 10th to the 50th value
+    share_crowding: float = 3.0  # values that all lie in [0, 1] are very likely shares
+    log_reach: float = 3.0  # the widest link is logarithmic up to this many times the largest distance seen
+    link_contrast: float = 1.3  # links whose slopes differ by less over the data are the same link
+    near_bound: float = 0.4  # values come near one if 2% lie within this share of the median distance
+    link_slack: float = 0.005  # a near tie between links; a small table adds `link_doubt` over its rows
+    link_doubt: float = 10.0
+    isolation: float = 1e3  # a few values this many times further out than all the rest are slips
+    isolated_rows: int = 5  # "a few" is this, or one in 200
+
+
+@dataclass(frozen=True)
+class TailPolicy:
+    """The pooled residual curve, and the tails that continue it."""
+
+    reach: float = 8.0
+    knots: int = 1025
+    rows: int = 40  # residuals beyond the level where the fitted tail takes over; at most a fifth of them
+    shape_rows: float = 3.0  # times √rows: those that the shape is estimated from; at most a third
+    shapes: tuple[float, float] = (-0.8, 0.7)  # 0 is Gaussian, −1 a hard edge, and 1/α a power tail
+    prior: float = 0.1  # the scale of a Laplace prior on the shape, about 0
+    huber: float = 8.0  # a spacing this many times its expected size counts for no more
+    bandwidth: float = 0.5  # in scores; finer structure, such as modes, is left to the flow
+    gaussian_rows: float = 40.0  # with this many residuals, half of the curve is a straight line
+    imputations: int = 4  # rounds of stochastic EM for values that were rounded to a grid
+    sample_rows: int = 100_000
+    flow_draws: int = 1 << 17  # that measure what the flow does to the tails of several targets
+    flow_rows: int = 512
+
+
+@dataclass(frozen=True)
+class Regularisation:
+    """`decay` and `lasso` are in units of √(batch / rows).
+
+    Adam divides a gradient by its spread over batches. After that, √(batch / rows) is the size of the
+    gradient that noise alone leaves in the whole table, so one setting suits every size of table.
+    """
+
+    name: str
+    decay: float
+    lasso: float = 0.0
+    bins: int = 0  # the most ramps that a column gets
+    least_rows: int = 0  # a smaller table could not tell it from the others
+    unconditional: bool = False  # the network is given no inputs
+    # A bootstrap's warm start: its rate over the fit's, and the least share of the lasso that it keeps.
+    warm_rate: float = 2.25
+    warm_lasso: float = 0.5
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: float  # it serves tables with fewer
+    batch: int
+    rate: float  # relative to the learning rate, which is the field's
+    steps: int  # at most
+    trial_folds: int
+    trial_steps: int
+
+
+@dataclass(frozen=True)
+class ConditionerPolicy:
+    """The cross-fitted networks for location and scale, and for point masses."""
+
+    hidden: tuple[int, ...] = (64, 64, 64, 64)
+    event_hidden: tuple[int, ...] = (32, 32, 32)
+    folds: int = 8
+    # From the most cautious, which wins a tie.
+    regularisations: tuple[Regularisation, ...] = (
+        Regularisation("smooth", decay=1.5),
+        Regularisation("sparse", decay=0.1, lasso=0.7),
+        Regularisation("exact", decay=0.03),
+        Regularisation(
+            "coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0
+        ),
+        Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128),
+        Regularisation("ramps", decay=0.15, bins=128),
+    )
+    favourites: tuple[str, ...] = ("sparse", "sparse ramps")  # tried first, to set the pace for the others
+    budgets: tuple[Budget, ...] = (
+        Budget(600, 128, 2.0, 8000, 8, 1500),
+        Budget(2000, 128, 2.0, 8000, 4, 2000),
+        Budget(20_000, 256, 2.0, 6000, 3, 1500),
+        Budget(400_000, 256, 2.0, 14_000, 2, 5000),
+        Budget(math.inf, 512, 3.0, 16_000, 2, 5000),
+    )
+    slack: float = 2e-4  # held-out losses this close differ by chance
+    round_steps: tuple[int, int] = (20, 500)  # half a pass, within these
+    patience: int = 300  # steps, or three passes if that is more
+    ramp_budget: int = 768  # over all columns
+    least_bins: int = 4  # fewer add nothing to a network's own bends
+    sample_rows: int = 20_000
+    heavy: float = 6.0  # an unbounded target with a value this many units from its median gets `mean_link`
+    target_limit: float = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
+    # The rows that chose the regularisation and when to stop flatter their own residuals, by this over their
+    # count.
+    flattery_rows: float = 30.0
+    most_flattery: float = 0.06
+    interval_levels: tuple[float, float] = (0.8, 0.96)  # where the gain from averaging folds is measured
+    relaxed_passes: int = 8
+    relaxed_steps: tuple[int, int] = (400, 3000)  # a small table cannot tell two such fits apart
+    common_events: float = 0.2  # with more a row, the size of a total is learnt as a function of exposure too
+    balance: float = 0.5  # standard errors by which the training total may differ from the model's
+
+
+@dataclass(frozen=True)
+class StoppingPolicy:
+    cut: float = 0.3  # a stall multiplies the rate by this
+    cuts: int = 2  # the stall after this many ends the training
+    gain: float = 1e-4  # the least relative fall in the loss that counts as progress
+    diverged: float = 100.0  # times the starting loss
+    race_from: float = 0.2  # no trial is dropped before this share of the leader's steps
+    race_margin: float = 0.002  # nor while it is within this share of the leader's loss
+    gpu_members: int = 64  # the least that "auto" trains on a GPU
+    gpu_members_a_thread: int = 3
+
+
+@dataclass(frozen=True)
+class SolverPolicy:
+    """Errors are in conditional standard deviations, on average over draws."""
+
+    error: float = 0.01
+    # At a sharp edge, a small error moves much probability. So one target's quantiles must also be this near
+    # their levels, on average over rows.
+    level_error: float = 0.005
+    margin: float = 0.8  # rows that were not probed may err a little more
+    rows: int = 192
+    draws: int = 32
+    evaluations: tuple[int, ...] = (
+        2,
+        3,
+        4,
+        5,
+        6,
+        7,
+        8,
+        9,
+        10,
+        12,
+        14,
+        16,
+        20,
+        24,
+        32,
+        48,
+        64,
+        96,
+        128,
+        192,
+        256,
+    )
+    rounding: float = 1e-3
+
+
+@dataclass(frozen=True)
+class ShortcutPolicy:
+    """The small networks that stand in for the flow and for the folds, where a check allows."""
+
+    knot_counts: tuple[int, ...] = (33, 65, 129, 257)
+    spacing_error: float = 0.0035  # from straight lines between knots, in conditional standard deviations
+    error: float = 0.0075  # with the generator's own; that leaves room for 1% on other rows
+    tail_error: float = 0.012  # of the 0.1% and 99.9% quantiles, relative to their distance from the median
+    most_generated: int = 65  # knots; a map that needs more has jumps that a small network would blur
+    generators: tuple[tuple[tuple[int, ...], int], ...] = (
+        ((32, 32), 3000),
+        ((64, 64, 64), 6000),
+    )  # and steps
+    generator_rows: int = 4096
+    hopeless: float = 4.0  # a network this many limits off will not be saved by more training
+    # Twice the Kullback-Leibler divergence from the folds' mean. It costs half as much, relatively, in CRPS.
+    divergence: float = 0.005
+    student_steps: int = 4000
+    student_rows: int = 40_000
+    held_rows: int = 256
+    swapped: float = 0.15  # the share of a synthetic row's columns that come from another row
+    rate: float = 1e-2
+    batch: int = 128
+
+
+SUPPORT = SupportPolicy()
+TAILS = TailPolicy()
+CONDITIONER = ConditionerPolicy()
+STOPPING = StoppingPolicy()
+SOLVER = SolverPolicy()
+SHORTCUTS = ShortcutPolicy()
