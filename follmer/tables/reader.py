@@ -183,10 +183,14 @@ def _json_lines(path: str, codec: str | None) -> Source:
 
     def read(text: Sequence[str]) -> pa.Table:
         schema = pa.schema(dict.fromkeys(text, pa.string()))
-        with _stream(path, codec) as file:
-            return json.read_json(
-                file, json.ReadOptions(use_threads=False), json.ParseOptions(explicit_schema=schema)
-            )
+        options = json.ReadOptions(use_threads=False), json.ParseOptions(explicit_schema=schema)
+        try:
+            with _stream(path, codec) as file:
+                return json.read_json(file, *options)
+        except pa.ArrowInvalid as error:
+            raise FollmerError(
+                f"each line must be a JSON object, with null for a missing number, not NaN or text ({error})."
+            ) from None
 
     table = read([])
     # pyarrow would drop the zones of times, so they stay text.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.tables import numerals
-from follmer.tables.arrow import from_strings
+from follmer.tables.arrow import from_numpy, from_strings, matches
 from follmer.tables.frames import DECIMAL_MARKS
 from follmer.tables.rows import HEAD_ROWS, Row, blank_rows, column_names
 
@@ -73,9 +73,10 @@ def _without_blank_end(batches: Iterable[Cells], blanks: Blanks) -> Iterator[Cel
 def _decimal_marks(grid: Grid) -> str:
     """What the first rows show, or else the first later ones that show a mark."""
     head = by_column([row.cells for row in grid.head], grid.header.extent)
+    if grid.typed:  # only a cell with a comma is surely text, and 1.234 may be a stored number
+        marks = numerals.marks_of_table([cells.filter(from_numpy(matches(cells, ","))) for cells in head])
+        return ".," if "," in marks else marks
     marks = numerals.marks_of_table(head)
-    if grid.typed:
-        return ".," if "," in marks else ""
     if not marks and (not grid.commas_separate or numerals.may_be_either(pa.concat_arrays(head)).any()):
         marks = next(filter(None, map(numerals.marks_of_table, grid.body())), "")
     return marks if len(marks) == 1 else ""

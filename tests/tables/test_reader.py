@@ -243,6 +243,10 @@ def test_a_workbooks_stored_numbers_say_nothing_of_its_text(tmp_path):
         workbook.save(tmp_path / "t.xlsx")
         with pytest.raises(FollmerError, match=r"'a', row 1: .* thousands separator or a decimal mark"):
             prepare(read_table(tmp_path / "t.xlsx"), [1, 2])
+    workbook.active["A2"], workbook.active["B2"], workbook.active["B3"] = "1,234", "6,211.38", 2
+    workbook.save(tmp_path / "t.xlsx")
+    table = read_table(tmp_path / "t.xlsx")
+    assert prepare(table, [1, 2]).encoder.raw(table)[0][0].tolist() == [1234, 6211.38]
 
 
 def test_a_list_of_choices_is_no_sign_of_decimal_commas(saved):
@@ -292,6 +296,7 @@ def lines(count, **changes):
         (b"ARROW1\0\0\xff", "Cannot read"),
         ('[\n {"a": 1}, {"a": 2}]', "JSON array"),
         ('{"a": [1, 2], "b": [3, 4]}', "one JSON object"),
+        ('{"a": 1}\n{"a": "n/a"}\n', "null for a missing number"),
         (b"\xfd7zXZ\0", "xz archive"),
         (lines(1_000, row500="1,234,p,1"), "line 501 has 4 cells.*thousands separator"),
         (lines(1_000, row1000="1000,p"), "line 1001 has 2 cells"),
