@@ -5,7 +5,7 @@ PYTEST_FLAGS ?=
 
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint minimum
 
 demo: .venv/installed
 	$(BIN)/follmer demo
@@ -19,6 +19,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The main job at the oldest versions that pyproject.toml allows, in a temporary environment of about 5 GB.
+minimum:
+	env=$$(mktemp -d) && trap 'rm -rf "$$env"' EXIT && $(PYTHON) -m venv $$env && $$env/bin/pip install -q uv && \
+	$$env/bin/uv pip install -q --no-cache --python $$env --resolution lowest-direct -r pyproject.toml --extra onnx && \
+	PYTHONPATH=$(CURDIR) $$env/bin/python .ci/minimum.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

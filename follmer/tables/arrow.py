@@ -1,6 +1,7 @@
 """Between numpy and Arrow through their buffers.
 
 pa.array, pa.scalar and to_numpy all import pandas when it is installed, which costs more than a small job.
+In some versions, to_pandas_dtype needs it.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_NUMBERS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_DTYPES = {pa.from_numpy_dtype(code).id: np.dtype(code) for code in _NUMBERS}
 _TEXT = {pa.string().id, pa.string_view().id, pa.null().id}
 
 
@@ -37,7 +40,7 @@ def to_numpy(array: pa.Array, null: float = np.nan) -> np.ndarray:
     if pa.types.is_boolean(array.type):
         values = to_numpy(array.cast(pa.uint8()), null)
         return values.view(bool) if values.dtype == np.uint8 else values
-    dtype = np.dtype(array.type.to_pandas_dtype())
+    dtype = _DTYPES[array.type.id]
     if not len(array):
         return np.empty(0, dtype)
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
