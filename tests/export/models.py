@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from follmer.engine.model import Solver
+from follmer.engine.conditioner import Ensemble
+from follmer.engine.model import Knots, Model, Solver
 from follmer.engine.solvers import solver_table
 from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import PiecewiseLinearEncoding
@@ -42,16 +44,32 @@ def shaken(network, size, rng):
 
 def lively(model, seed=0):
     """A short fit may leave the field, the ramps and the bend unused. Here every weight matters."""
-    rng, stack = np.random.default_rng(seed), model.location_scale
-    if stack is not None:
-        width, (first, *rest) = model.encoder.width, stack.network.weights
-        low = np.float32([-1, 0] * (width > 0))
-        ramps = PiecewiseLinearEncoding(np.zeros(len(low), np.int64), low, low + 1, low * 0 + 0.4)
+    rng, conditioner, width = np.random.default_rng(seed), model.conditioner, model.encoder.width
+    low = np.float32([-1, 0] * (width > 0))
+    ramps = PiecewiseLinearEncoding(np.zeros(len(low), np.int64), low, low + 1, low * 0 + 0.4)
+
+    def with_ramps(ensemble):
+        first, *rest = ensemble.network.weights
         first = np.pad(first[:, :width], [(0, 0), (0, len(ramps)), (0, 0)])
-        network = shaken(replace(stack.network, weights=(first, *rest)), 0.2, rng)
-        stack = replace(stack, network=network, ramps=ramps, reach=np.ones(model.targets))
+        network = shaken(replace(ensemble.network, weights=(first, *rest)), 0.2, rng)
+        return replace(ensemble, network=network, ramps=ramps)
+
+    reach = np.full(model.targets, float(conditioner.summaries > 0))
+    conditioner = replace(conditioner, ensembles=tuple(map(with_ramps, conditioner.ensembles)), reach=reach)
     solver = Solver("multistep", 6, solver_table("multistep", 6, time_range=model.time_range), False, 0.0)
-    return replace(model, field=shaken(model.field, 0.5, rng), location_scale=stack, solver=solver)
+    # A generator would still imitate the old field.
+    knots = model.knots and replace(model.knots, generator=None)
+    field = shaken(model.field, 0.5, rng)
+    return replace(model, field=field, conditioner=conditioner, solver=solver, knots=knots)
+
+
+def with_generator(model, count=17, seed=0):
+    """The model with knots from a random network, which has nothing to do with its flow."""
+    widths = [model.condition_width, 24, count]
+    weights = tuple(np.zeros((1, *shape), np.float32) for shape in pairwise(widths))
+    network = Network(weights, tuple(np.zeros_like(weight[:, 0]) for weight in weights))
+    generator = Ensemble(shaken(network, 0.5, np.random.default_rng(seed)), 1, PiecewiseLinearEncoding())
+    return replace(model, knots=Knots(count, generator, 0.0))
 
 
 @cache
@@ -80,12 +98,9 @@ def plain():
 
 def as_bootstrap(model):
     """Replicate 0 is the model, and replicate 1 is unlike it."""
-    rng, stack = np.random.default_rng(3), model.location_scale
-    stack = replace(
-        stack,
-        network=Network.join([stack.network, shaken(stack.network, 1, rng)]),
-        summary_centre=np.vstack([stack.summary_centre, stack.summary_centre + 1]),
-        summary_spread=np.vstack([stack.summary_spread, stack.summary_spread + 1]),
-    )
-    field = Network.join([model.field, shaken(model.field, 1, rng)])
-    return replace(model, kind="bootstrap", field=field, location_scale=stack)
+    rng, own = np.random.default_rng(3), model.conditioner
+    ensembles = tuple(replace(each, network=shaken(each.network, 1, rng)) for each in own.ensembles)
+    conditioner = replace(own, ensembles=ensembles, centre=own.centre + 1, spread=own.spread + 1)
+    residuals = replace(model.residuals, values=2 * model.residuals.values)
+    other = replace(model, field=shaken(model.field, 1, rng), conditioner=conditioner, residuals=residuals)
+    return Model.join([model, other])

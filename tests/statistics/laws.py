@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from follmer import FollmerRegressor
-from follmer.engine.model import Model, Solver
+from follmer.engine.conditioner import Conditioner, Ensemble
+from follmer.engine.model import Knots, Model, Solver
 from follmer.engine.response import Response
 from follmer.engine.solvers import generator_table
-from follmer.kernels.sampling_spec import TIME_INPUTS, Network, Transform
+from follmer.kernels.law_spec import Curve, Support
+from follmer.kernels.sampling_spec import TIME_INPUTS, Network
+from follmer.kernels.training_spec import PiecewiseLinearEncoding
 from follmer.tables.encoder import Encoder, Numeric
 
 INF = float("inf")
@@ -17,9 +20,14 @@ JUMP = ((0.3, 80.0), (0.35, -80.0))  # two modes: the map climbs 4 more between 
 
 
 def built(
-    kinks=(), *, offset=0.0, unit=1.0, tail=INF, atoms=(), whole=False, lower=-INF, upper=INF, targets=1
-):
-    """Each target's state is x + w + Σ slope·max(w − at, 0), over `kinks`, for its own noise w."""
+    kinks=(), *, offset=0.0, unit=1.0, tail=INF, atoms=(), whole=False, lower=-INF, upper=INF, targets=1,
+    support=None, chances=(), knots=None,
+):  # fmt: skip
+    """Each target's state is x + w + Σ slope·max(w − at, 0), over `kinks`, for its own noise w.
+
+    Past ±`tail` the state is stretched exponentially. `atoms` are plateaus, and the bounds clip. A `support`
+    stands for all three and `whole`, and `chances` are those of its point masses. `knots` is their count.
+    """
     first = np.zeros((1, targets + TIME_INPUTS + 1, 2 + targets * len(kinks)), np.float32)
     bias = np.zeros((1, first.shape[2]), np.float32)
     last = np.zeros((1, first.shape[2], targets), np.float32)
@@ -29,19 +37,21 @@ def built(
             first[0, target, place], bias[0, place], last[0, place, target] = 1, -at, slope
     field = Network((first, last), (bias, np.zeros((1, targets), np.float32)))
 
-    each = np.ones(targets)
-    values, gaps = (np.tile(part, (targets, 1)) for part in np.reshape(atoms, (-1, 2)).astype(float).T)
-    transform = Transform(tail, values, gaps, whole * each, lower * each, upper * each)
-    names = tuple(f"y{target}" for target in range(targets))
-    response = Response(names, targets == 1, offset * each, unit * each, transform)
+    lower, upper = (lower, upper) if unit else (offset, offset)
+    plateaus = np.reshape(atoms, (-1, 2)).astype(float)
+    support = support or Support(step=float(whole), least=lower, greatest=upper, plateaus=plateaus)
+    each, names = np.ones(targets), tuple(f"y{target}" for target in range(targets))
+    response = Response(names, targets == 1, offset * each, unit * each, (support,) * targets)
     encoder = Encoder((Numeric("x0", "number", 0.0, 1.0),), (), ("x0",), named=False)
     solver = Solver("generator", 1, generator_table(), False, 0.0)
     return Model(
         kind="generator",
         encoder=encoder,
         response=response,
-        location_scale=None,
+        conditioner=_with_chances(chances, targets),
         field=field,
+        residuals=_stretch(tail, targets),
+        knots=knots and Knots(knots, None, 0.0),
         objective="angle",
         time_range=(0.0, 1.0),
         solver=solver,
@@ -49,9 +59,29 @@ def built(
     )
 
 
+def _stretch(tail, targets):
+    if tail == INF:
+        return Curve.identity(1, targets)
+    states = np.linspace(-16, 16, 4097)
+    values = states.clip(-tail, tail) + np.sign(states) * np.expm1(np.maximum(np.abs(states) - tail, 0))
+    return Curve(np.tile(values.astype(np.float32), (1, targets, 1)), 16.0)
+
+
+def _with_chances(chances, targets):
+    """A conditioner that gives every row these chances of its point masses."""
+    plain = Conditioner.plain(targets)
+    if not len(chances):
+        return plain
+    given_passed = np.array(chances) / (1 - np.cumsum(chances) + chances)
+    logits = np.tile(np.log(1 / given_passed - 1), (1, targets)).astype(np.float32)
+    weights = (np.zeros((1, 1, 8), np.float32), np.zeros((1, 8, logits.shape[1]), np.float32))
+    network = Network(weights, tuple(np.zeros_like(weight[:, 0]) for weight in weights))
+    return replace(plain, ensembles=(Ensemble(network, 1, PiecewiseLinearEncoding()),), bias=logits)
+
+
 def stacked(models):
     """A bootstrap whose replicates are these models, which differ only in their fields."""
-    return replace(models[0], kind="bootstrap", field=Network.join([model.field for model in models]))
+    return Model.join(models)
 
 
 def kinked(kinks, noise):
