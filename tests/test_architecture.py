@@ -1,5 +1,7 @@
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import follmer
@@ -28,3 +30,11 @@ def test_imports_point_down_the_manuals_table():
             assert order.index(part) >= order.index(own), f"{file.relative_to(ROOT)} imports {part}"
         assert own in order
         assert own != "kernels" or set(imported_parts(file)) <= {own}
+
+
+def test_the_engine_loads_no_reader_or_writer_of_files():
+    modules = [f"follmer.engine.{file.stem}" for file in ROOT.glob("engine/[!_]*.py")]
+    code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT.parent, text=True).split()
+    assert "follmer.engine.sampling" in loaded
+    assert not {"follmer.tables.reader", "follmer.tables.writer", "pyarrow", "pandas"} & set(loaded)

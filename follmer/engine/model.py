@@ -60,7 +60,6 @@ class AnyModel:
     """What models of tables and of images share."""
 
     kind: str
-    response: Response
     objective: str
     time_range: tuple[float, float]  # the t that the field was trained on
     solver: Solver
@@ -72,6 +71,7 @@ class AnyModel:
 class Model(AnyModel):
     """In a "bootstrap", replicate 0 is the fit to the real data. The other kinds have one replicate."""
 
+    response: Response
     encoder: Encoder
     conditioner: Conditioner
     field: Network  # one member a replicate

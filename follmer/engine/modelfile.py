@@ -21,7 +21,7 @@ from follmer.engine.container import (
 )
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.migration import from_format_1
-from follmer.engine.model import KINDS, FeatureSummary, Knots, Model, Solver
+from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Knots, Model, Solver
 from follmer.engine.path import OBJECTIVES
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
@@ -44,14 +44,9 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 def model_bytes(model: Model) -> bytes:
     response, solver, conditioner, knots = model.response, model.solver, model.conditioner, model.knots
     encoder, encoder_arrays = to_state(model.encoder)
-    description = {
-        "kind": model.kind,
+    description = shared_description(model) | {
         "targets": response.names,
         "flat": response.flat,
-        "objective": model.objective,
-        "time_range": model.time_range,
-        "solver": {part.name: getattr(solver, part.name) for part in fields(solver) if part.name != "table"},
-        "record": model.record,
         "encoder": encoder,
         "folds": [ensemble.folds for ensemble in conditioner.ensembles],
         "knots": knots and {"count": knots.count, "error": knots.error},
@@ -92,6 +87,30 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         if description["format"] == 1:
             description, arrays = from_format_1(description, arrays)
         return _build(description, arrays)
+
+
+def shared_description(model: AnyModel) -> Description:
+    """What models of tables and of images describe alike. The array `solver.table` goes with it."""
+    return {
+        "kind": model.kind,
+        "objective": model.objective,
+        "time_range": model.time_range,
+        "solver": {name: value for name, value in vars(model.solver).items() if name != "table"},
+        "record": model.record,
+    }
+
+
+def read_shared_parts(description: Description, arrays: Arrays, kinds: tuple[str, ...]) -> dict[str, Any]:
+    """The inverse of `shared_description`: the fields of `AnyModel`, by name."""
+    shared = {name: description[name] for name in ("kind", "objective", "record")}
+    require(shared["kind"] in kinds and shared["objective"] in OBJECTIVES, "its kind or objective is unknown")
+    require(isinstance(shared["record"], dict), "its record is not an object")
+    earliest, latest = map(float, description["time_range"])
+    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
+    solver = _solver(description["solver"], arrays)
+    generates = solver.name == "generator"
+    require(shared["kind"].endswith("generator") == generates, "its solver does not suit its kind")
+    return shared | {"time_range": (earliest, latest), "solver": solver}
 
 
 def _named(prefix: str, record: Curve | PiecewiseLinearEncoding | FeatureSummary) -> Arrays:
@@ -243,13 +262,7 @@ def _solver(description: Description, arrays: Arrays) -> Solver:
 
 
 def _build(description: Description, arrays: Arrays) -> Model:
-    kind, objective, record = description["kind"], description["objective"], description["record"]
-    require(kind in KINDS and objective in OBJECTIVES, "its kind or objective is unknown")
-    require(isinstance(record, dict), "its record is not an object")
-    earliest, latest = map(float, description["time_range"])
-    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
-    solver = _solver(description["solver"], arrays)
-    require((kind == "generator") == (solver.name == "generator"), "its solver does not suit its kind")
+    shared = read_shared_parts(description, arrays, KINDS)
     response, encoder = (
         _response(description, arrays),
         from_state(description["encoder"], under("encoder", arrays)),
@@ -257,7 +270,7 @@ def _build(description: Description, arrays: Arrays) -> Model:
     conditioner, targets = _conditioner(description, arrays, encoder, response), len(response.names)
     inputs = targets + TIME_INPUTS + encoder.width + conditioner.summaries
     field = _network(arrays, "field", len(conditioner.bias), inputs, targets)
-    require(kind == "bootstrap" or field.members == 1, "it has replicates, but is no bootstrap")
+    require(shared["kind"] == "bootstrap" or field.members == 1, "it has replicates, but is no bootstrap")
     scores = (
         checked(arrays, "conformal.scores", np.float64, None, targets)
         if "conformal.scores" in arrays
@@ -266,12 +279,8 @@ def _build(description: Description, arrays: Arrays) -> Model:
     require(scores is None or len(scores), "its calibration has no rows")
     feature_summary = _feature_summary(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
-        kind=kind,
+        **shared,
         response=response,
-        objective=objective,
-        time_range=(earliest, latest),
-        solver=solver,
-        record=record,
         encoder=encoder,
         conditioner=conditioner,
         field=field,

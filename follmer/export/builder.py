@@ -1,6 +1,6 @@
 """Writing an ONNX graph as a series of calls, each of which returns its output's name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import count
@@ -67,6 +67,18 @@ class Builder:
     def body(self) -> "Builder":
         """A builder for a subgraph, which may read this one's values."""
         return Builder(self.fresh("inner"), numbers=self.numbers)
+
+    def loop(
+        self, steps: int, advance: "Callable[[Builder, str, str], str]", start: str, *shape: int | str
+    ) -> str:
+        """An ONNX `Loop` that replaces a float32 state by `advance(body, step, state)`, so many times."""
+        body = self.body()
+        step = body.input("step", np.int64)
+        going = body.input("going", np.bool_)
+        state = advance(body, step, body.input("state", np.float32, *shape))
+        body.output("still_going", going, np.bool_)
+        body.output("next_state", state, np.float32, *shape)
+        return self("Loop", np.int64(steps), np.True_, start, body=body.graph("solver_step"))
 
     def graph(self, name: str) -> GraphProto:
         return helper.make_graph(self.nodes, name, self.inputs, self.outputs, list(self.constants.values()))

@@ -214,11 +214,9 @@ def _solve(
         for row in zip(*by_step, strict=True):
             state = advance(g, state, *row)
     else:
-        body = g.body()
-        step, going = body.input("step", np.int64), body.input("going", np.bool_)
-        carried = body.input("state", np.float32, 3, "values")
-        carried = advance(body, carried, *(body("Gather", part, step) for part in by_step))
-        body.output("still_going", going, np.bool_)
-        body.output("next_state", carried, np.float32, 3, "values")
-        state = g("Loop", np.int64(len(table)), np.True_, state, body=body.graph("solver_step"))
+
+        def looped(body: Builder, step: str, state: str) -> str:
+            return advance(body, state, *(body("Gather", part, step) for part in by_step))
+
+        state = g.loop(len(table), looped, state, 3, "values")
     return by_target(g, g("Gather", state, [0]), 1)

@@ -29,6 +29,7 @@ def export_images(model: ImageModel, path: str | os.PathLike[str], graph: str, o
     body = step_graph(model) if graph == "step" else sampler_graph(model, table)
     conditioning = model.conditioning
     metadata = {
+        "targets": model.response.names,
         "shape": model.outer_shape,
         "condition": conditioning.kind,
         "labels": list(conditioning.labels),

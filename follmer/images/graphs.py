@@ -20,34 +20,35 @@ from follmer.kernels.sampling_spec import NOISE_COLUMN, TABLE_COLUMNS, noisy_ste
 
 
 def sampler_graph(model: ImageModel, table: np.ndarray) -> GraphProto:
-    g, network = Builder(), _traced(model)
+    g = Builder()
+    network = _traced(model)
     frame = _Frame(g, model, "noise")
     step_noise = None
     if noisy := noisy_steps(table):
         step_noise = g.input("step_noise", np.float32, noisy, *frame.shape)
-    slots, rows = np.maximum(np.cumsum(table[:, NOISE_COLUMN] != 0) - 1, 0), table.astype(np.float32)
+    slots = np.maximum(np.cumsum(table[:, NOISE_COLUMN] != 0) - 1, 0)
+    rows = table.astype(np.float32)
 
-    def advance(g: Builder, step: Operand, z: str, m: str) -> tuple[str, str]:
+    def stacked(g: Builder, z: str, m: str) -> str:
+        return g.join([g("Unsqueeze", z, [0]), g("Unsqueeze", m, [0])], 0)
+
+    def advance(g: Builder, step: Operand, state: str) -> str:
+        """One row of the table. The state stacks z and the multistep memory m."""
         own = {name: g("Gather", column, step) for name, column in zip(TABLE_COLUMNS, rows.T, strict=True)}
+        z, m = (g("Gather", state, np.int64(at)) for at in range(2))
         u = g.include(network, z, g("Expand", own["t"], frame.count), frame.conditions)
         terms = {"a": z, "b": u, "c": m}
         if step_noise:
             terms["s"] = g("Reshape", g("Gather", step_noise, g("Gather", slots, step)), g("Shape", z))
         moved = g("Sum", *(g("Mul", own[name], value) for name, value in terms.items()))
-        return moved, g("Add", g("Mul", own["p"], z), g("Mul", own["q"], u))
+        return stacked(g, moved, g("Add", g("Mul", own["p"], z), g("Mul", own["q"], u)))
 
-    still = g("Mul", frame.z, np.float32(0))
+    state = stacked(g, frame.z, g("Mul", frame.z, np.float32(0)))
     if len(table) == 1:
-        z, _ = advance(g, np.int64(0), frame.z, still)
+        state = advance(g, np.int64(0), state)
     else:
-        body, shape = g.body(), ("trajectories", *model.shape)
-        step, going = body.input("step", np.int64), body.input("going", np.bool_)
-        carried = advance(body, step, *(body.input(name, np.float32, *shape) for name in ("state", "memory")))
-        body.output("still_going", going, np.bool_)
-        for name, value in zip(("next_state", "next_memory"), carried, strict=True):
-            body.output(name, value, np.float32, *shape)
-        z = g("Loop", np.int64(len(table)), np.True_, frame.z, still, body=body.graph("solver_step"))
-        g.nodes[-1].output.append(g.fresh("last_memory"))
+        state = g.loop(len(table), advance, state, 2, "trajectories", *model.shape)
+    z = g("Gather", state, np.int64(0))
     frame.output_samples(z)
     return g.graph("sampler")
 

@@ -15,7 +15,7 @@ MAX_WIDTH = 512
 class ImageModel(AnyModel):
     """A field over whole images, with what it is conditioned on and the values that its pixels take."""
 
-    response: Pixels  # type: ignore[assignment]
+    response: Pixels
     conditioning: Conditioning
     field: Field  # on the CPU, in evaluation mode
     width: int | None  # of the U-Net; None for the user's own module

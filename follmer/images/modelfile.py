@@ -20,8 +20,7 @@ from follmer.engine.container import (
     unpacked,
 )
 from follmer.engine.limits import whole_number
-from follmer.engine.modelfile import _solver
-from follmer.engine.path import OBJECTIVES
+from follmer.engine.modelfile import read_shared_parts, shared_description
 from follmer.errors import FollmerError
 from follmer.images.arrays import check_shape
 from follmer.images.conditions import KINDS, MAX_LABELS, Conditioning
@@ -51,24 +50,19 @@ def weights_of(network: torch.nn.Module) -> Arrays:
 
 
 def save_image_model(model: ImageModel, path: str | os.PathLike[str]) -> None:
-    conditioning, solver, pixels = model.conditioning, model.solver, model.response
+    conditioning = model.conditioning
+    pixels = model.response
     encoder, encoder_arrays = to_state(conditioning.encoder) if conditioning.encoder else (None, {})
-    description = {
-        "kind": model.kind,
+    description = shared_description(model) | {
         "flat": pixels.flat,
-        "objective": model.objective,
-        "time_range": model.time_range,
-        "solver": {name: value for name, value in vars(solver).items() if name != "table"},
-        "record": model.record,
         "shape": model.shape,
         "width": model.width,
         "condition": conditioning.kind,
         "labels": conditioning.labels,
         "encoder": encoder,
     }
-    arrays = {key: getattr(pixels, name) for name, key in _PIXEL_ARRAYS.items()} | {
-        "solver.table": solver.table
-    }
+    arrays = {key: getattr(pixels, name) for name, key in _PIXEL_ARRAYS.items()}
+    arrays["solver.table"] = model.solver.table
     arrays |= {f"levels.{channel}": levels for channel, levels in enumerate(pixels.levels) if len(levels)}
     arrays |= prefixed("encoder", encoder_arrays) | prefixed("field", weights_of(model.field.network))
     with atomic_write(path) as file:
@@ -97,17 +91,7 @@ def load_image_model(path: str | os.PathLike[str], field: torch.nn.Module | None
 
 def read_parts(description: Description, arrays: Arrays) -> tuple[dict[str, Any], Conditioning]:
     """All of a model but its network."""
-    shared = {name: description[name] for name in ("kind", "objective", "record")}
-    require(
-        shared["kind"] in IMAGE_KINDS and shared["objective"] in OBJECTIVES,
-        "its kind or objective is unknown",
-    )
-    require(isinstance(shared["record"], dict), "its record is not an object")
-    shared["time_range"] = earliest, latest = tuple(map(float, description["time_range"]))
-    require(0 <= earliest <= latest <= 1, "its time range lies outside [0, 1]")
-    shared["solver"] = _solver(description["solver"], arrays)
-    generates = shared["solver"].name == "generator"
-    require(shared["kind"].endswith("generator") == generates, "its solver does not suit its kind")
+    shared = read_shared_parts(description, arrays, IMAGE_KINDS)
     kind = description["condition"]
     labels = description["labels"]
     height, breadth, channels = (whole_number("a side", side, 1, 2**31) for side in description["shape"])

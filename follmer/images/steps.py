@@ -6,18 +6,22 @@ import numpy as np
 
 from follmer.engine.model import Solver
 from follmer.engine.options import Options
-from follmer.engine.solvers import second_order_solvers, solver_table
+from follmer.engine.solvers import solver_table
 from follmer.images.model import ImageModel
 from follmer.images.sampling import gathered, image_chunks
+from follmer.train.solver_search import cheapest_solver
 
 # See `Probe.distance`. An image that is slightly off is still a plausible one, so this is far looser than a
 # table's limit.
 ERROR_LIMIT = 0.1
 # But where a channel has this few levels, one wrong pixel shows as a speck.
-_COARSE_LEVELS, _COARSE_LIMIT = 8, 0.01
+_COARSE_LEVELS = 8
+_COARSE_LIMIT = 0.01
 _EVALUATIONS = (4, 6, 8, 10, 12, 16, 20)
 _FINE_STEPS = 32
-_PROBE_DRAWS, _PROBE_ROWS, _PROBE_VALUES = 4, (2, 16), 1 << 16
+_PROBE_DRAWS = 4
+_PROBE_ROWS = (2, 16)  # the fewest and the most
+_PROBE_VALUES = 1 << 16
 
 
 class Probe:
@@ -25,7 +29,8 @@ class Probe:
 
     def __init__(self, model: ImageModel, given: np.ndarray, seed: int, device: str) -> None:
         count = np.clip(_PROBE_VALUES // (_PROBE_DRAWS * np.prod(model.shape)), *_PROBE_ROWS)
-        self.given, self.seed = given[np.random.default_rng(seed).integers(len(given), size=count)], seed
+        self.given = given[np.random.default_rng(seed).integers(len(given), size=count)]
+        self.seed = seed
         self.options = Options(backend="cpu" if device == "cpu" else "torch")
         self.truth = self._images(_solved_by(model, "midpoint", _FINE_STEPS, False))
         self.spread = float(np.sqrt(self.truth.var(axis=1, ddof=1).mean())) + 1e-30
@@ -50,13 +55,7 @@ def choose_solver(model: ImageModel, given: np.ndarray, seed: int, device: str) 
         trial = _solved_by(model, name, steps, half_precision)
         return replace(trial.solver, error=probe.distance(trial))
 
-    for evaluations in _EVALUATIONS:
-        choices = second_order_solvers(evaluations)
-        best = min((measured(*choice, False) for choice in choices), key=lambda solver: solver.error)
-        if best.error < limit:
-            break
-    half_precision = measured(best.name, best.steps, True)
-    return half_precision if half_precision.error < best.error + 0.1 * limit else best
+    return cheapest_solver(_EVALUATIONS, measured, lambda solver: solver.error < limit)
 
 
 def _solved_by(model: ImageModel, name: str, steps: int, half_precision: bool) -> ImageModel:

@@ -7,12 +7,13 @@ import numpy as np
 
 from follmer.engine.laws import states
 from follmer.engine.model import Solver
-from follmer.engine.solvers import second_order_solvers, solver_table
+from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerWarning
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.law_spec import Curve
 from follmer.kernels.sampling_spec import Flow, Network, Transform
 from follmer.train.policy import SOLVER
+from follmer.train.solver_search import cheapest_solver
 
 # The noise at which one target's quantiles are checked.
 _SCORES = np.linspace(-3.5, 3.5, 29, dtype=np.float32)
@@ -51,24 +52,12 @@ def choose_solver(
         near = solver.error < SOLVER.margin * SOLVER.error
         return near and (targets > 1 or _sound_quantiles(quantiles[..., 0], truth[..., 0]))
 
-    exact: Solver | None = None
-    for evaluations in SOLVER.evaluations:
-        # 16-bit products run twice as fast, so they are worth up to twice the evaluations.
-        if exact is not None and evaluations >= 2 * len(exact.table):
-            break
-        ranked = sorted(
-            (measured(*choice) for choice in second_order_solvers(evaluations)), key=lambda s: s.error
-        )
-        if best := next(filter(passes, ranked), None):
-            exact = exact or best
-            if (half_precision := measured(best.name, best.steps, True)).error < SOLVER.margin * SOLVER.error:
-                return half_precision
-    if exact is None:
-        message = (
-            f"even {evaluations} evaluations do not settle the solver, whose error is {ranked[0].error:.1%}"
-        )
+    solver = cheapest_solver(SOLVER.evaluations, measured, passes)
+    if not passes(solver):
+        most = SOLVER.evaluations[-1]
+        message = f"even {most} evaluations do not settle the solver, whose error is {solver.error:.1%}"
         warnings.warn(message, FollmerWarning, stacklevel=2)
-    return exact or ranked[0]
+    return solver
 
 
 def _sound_quantiles(quantiles: np.ndarray, truth: np.ndarray) -> bool:
