@@ -12,11 +12,14 @@ from follmer.engine.model import Model
 from follmer.engine.modelfile import save_model
 from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
+from follmer.engine.shocks import grouping
 from follmer.errors import FollmerError
 from follmer.progress import progress_bar
 from follmer.statistics import evaluation, intervals, probabilities, summaries
 from follmer.statistics.outcomes import outcome_weights, outcomes, thresholds
 from follmer.statistics.segments import segments_of
+from follmer.statistics.tally import Tally, TotalsRequest
+from follmer.statistics.totals import SCENARIOS, Totals
 
 if TYPE_CHECKING:
     from follmer.jobs.run import Done
@@ -46,6 +49,7 @@ class Predictor:
         n_samples: int = 1,
         random_state: Any = None,
         *,
+        groups: Any = None,
         noise: Any = None,
         step_noise: Any = None,
         first_row: int = 0,
@@ -54,6 +58,7 @@ class Predictor:
     ) -> np.ndarray:
         """Draws from each row's law: (rows, n_samples).
 
+        Rows that share a value of `groups`, a column's name or one value a row, share a shock.
         `noise` is the starting noise, shaped as the result, and sets `n_samples`. A stochastic solver also
         takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
         parts of a table get the draws that the whole would. `dtype` may be "float32".
@@ -75,8 +80,67 @@ class Predictor:
             noise=noise,
             step_noise=step_noise,
             dtype=dtype,
+            grouping=grouping(model, X, groups, options),
         )
         return _shaped(model, draws)
+
+    def totals(
+        self,
+        X: Any,
+        n_samples: int = SCENARIOS,
+        random_state: Any = 0,
+        by: Any = None,
+        weights: Any = None,
+        groups: Any = None,
+        deductible: Any = 0,
+        limit: Any = None,
+        *,
+        report: Path | None = None,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
+        client: Any = None,
+        part_rows: int | None = None,
+        verbose: bool = False,
+        **run_options: Unpack[RunOptions],
+    ) -> Totals:
+        """Simulate the sum over the rows, in `n_samples` scenarios, without storing the rows' draws.
+
+        Parameters
+        ----------
+        X : the rows, or the path of a table, which is streamed as in `sample_to`
+        by : a total for each of its values. Like the next four, a column's name or one value a row.
+        weights : multiply what the rows add
+        groups : rows of one value share a shock. None takes the fit's groups or time column, where `X` has
+            it, and False keeps the rows independent.
+        deductible, limit : with either, a row adds `weight · min(max(y − deductible, 0), limit)`
+        report : an HTML page to write
+
+        Examples
+        --------
+        >>> from follmer import FollmerRegressor
+        >>> X = np.random.default_rng(0).normal(size=(200, 2))
+        >>> model = FollmerRegressor(max_steps=50).fit(X[:, :1], X.sum(axis=1))
+        >>> model.totals(X[:, :1], by=X[:, 0] > 0).quantile(0.995).shape
+        (2,)
+        """
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        request = TotalsRequest(n_samples, resolve_seed(random_state), by, weights, groups, deductible, limit)
+        if isinstance(X, str | os.PathLike):
+            from follmer.jobs.totals import file_totals
+
+            path = os.fspath(X)
+            found = file_totals(model, path, request, options, client, part_rows, encoding, sheet, verbose)
+        elif client is not None or part_rows is not None:
+            raise FollmerError("a cluster reads its rows from Parquet on disk, so X must be a path")
+        else:
+            tally = Tally.empty(model, request, options)
+            tally.add(model, X, model.encoder.encode_lazily(X), request, options)
+            found = tally.result(model, request)
+        if report is not None:
+            from follmer.reports.totals import write_totals_report
+
+            write_totals_report(found, report)
+        return found
 
     def predict(self, X: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
         """The conditional mean: (rows,)."""
@@ -125,10 +189,14 @@ class Predictor:
         found = probabilities.log_prob(model, features, thresholds(model, X, y), options)
         return found if model.kind == "bootstrap" else found[0]
 
-    def calibrate(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> Self:
-        """Make `predict_interval` conformal, from rows that the model was not fitted on."""
+    def calibrate(self, X: Any, y: Any, sample_weight: Any = None, **run_options: Unpack[RunOptions]) -> Self:
+        """Make `predict_interval` conformal, from rows that the model was not fitted on.
+
+        With `sample_weight`, a column's name or one value a row, intervals cover the weighted population.
+        """
         model, features, options = self._inputs(X, run_options)
-        self.model_ = intervals.calibrate(model, features, outcomes(model, X, y), options)
+        y = outcomes(model, X, y)
+        self.model_ = intervals.calibrate(model, features, y, options, outcome_weights(X, sample_weight, y))
         return self
 
     def evaluate(
@@ -180,6 +248,7 @@ class Predictor:
         *,
         keep: Sequence[str] = (),
         long: bool = False,
+        groups: str | None = None,
         encoding: str = "utf-8",
         sheet: str | None = None,
         client: Any = None,
@@ -196,7 +265,9 @@ class Predictor:
         from follmer.jobs.work import Draws
 
         files = Files(os.fspath(conditions), os.fspath(output), keep, encoding, sheet, part_rows)
-        work = Draws(whole_number("n_samples", n_samples, 1, MAX_DRAWS), bool(long))
+        if not isinstance(groups, str | None):
+            raise FollmerError("for a table on disk, groups must be a column's name")
+        work = Draws(whole_number("n_samples", n_samples, 1, MAX_DRAWS), bool(long), groups)
         options = chosen_options(self._default_options(), run_options)
         return run_job(self._fitted(), work, files, options, random_state, client, verbose)
 

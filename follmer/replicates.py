@@ -10,6 +10,7 @@ from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, resolve_seed
 from follmer.predictor import Path, Predictor
 from follmer.statistics.confidence import PAPER_DRAWS, Confidence, confidence, statistic
+from follmer.statistics.totals import Totals
 
 
 class Replicates:
@@ -86,6 +87,10 @@ class Replicates:
         return Predictor(self._fitted()).sample(
             X, n_samples, random_state, **vars(self._default_options()) | more
         )
+
+    def totals(self, X: Any, *arguments: Any, **more: Any) -> Totals:
+        """As `Predictor.totals`. Scenarios come from each replicate in turn, so they hold the fit's error."""
+        return Predictor(self._fitted()).totals(X, *arguments, **vars(self._default_options()) | more)
 
     def sample_to(self, *arguments: Any, **more: Any) -> Any:
         """As `Predictor.sample_to`, with each replicate's draws after the fit's."""

@@ -17,6 +17,7 @@ COMMANDS = (
     "fit",
     "sample",
     "predict",
+    "totals",
     "evaluate",
     "backtest",
     "calibrate",

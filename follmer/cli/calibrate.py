@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-import numpy as np
-from typer import Argument
+from typer import Argument, Option
 
 from follmer.cli import terminal
 from follmer.cli.options import (
@@ -24,6 +23,7 @@ from follmer.cli.reading import read_held_out
 from follmer.engine.modelfile import load_model
 from follmer.phrases import counted
 from follmer.predictor import Predictor
+from follmer.tables.training import select
 
 
 def calibrate(
@@ -33,6 +33,7 @@ def calibrate(
     ],
     output: FileOutput,
     targets: Outcomes = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="The rows' weights.")] = None,
     backend: Backend = "auto",
     precision: Precision = "auto",
     threads: Threads = None,
@@ -44,7 +45,10 @@ def calibrate(
     check_file_output(output, path, held_out)
     options = RunOptions(backend=backend, precision=precision, threads=threads).keywords()
     model = load_model(path)
-    X, y, _ = read_held_out(model, held_out, encoding, sheet, targets)
-    Predictor(model).calibrate(X, y, **options).save(output)
-    rows = int(np.count_nonzero(~np.isnan(y).any(axis=1)))
+    X, y, table = read_held_out(model, held_out, encoding, sheet, targets)
+    weights = None if weight is None else select(table, [weight])
+    calibrated = Predictor(model).calibrate(X, y, weights, **options)
+    calibrated.save(output)
+    scores = calibrated.model_.conformal_scores
+    rows = 0 if scores is None else len(scores)
     terminal.say(f"Wrote {output}, calibrated on {counted(rows, 'row')}.", quiet)

@@ -35,11 +35,20 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
         ("solver", describe_solver(model.solver)),
         *([("knots", describe_knots(model))] if model.knots else []),
         ("calibration", "none" if scores is None else counted(len(scores), "held-out row")),
+        *(
+            (f"{name} shock", f"correlation {listed([f'{each:.3f}' for each in own])}")
+            for name, own in _shocks(model).items()
+        ),
     ]
     targets = [(name, f"target: {description}") for name, description in describe_targets(model)]
     terminal.print_table(overview + _recorded(model.record))
     print()
     terminal.print_table([("column", "read as"), *model.encoder.describe(), *targets])
+
+
+def _shocks(model: Model) -> dict[str, list[float]]:
+    learnt = {"group": model.group_correlation, "period": model.period_correlation}
+    return {name: own.tolist() for name, own in learnt.items() if own is not None}
 
 
 def _image_info(path: str, as_json: bool) -> None:
@@ -180,6 +189,7 @@ def _facts(model: Model) -> dict[str, Any]:
             "generated": bool(model.knots.generator),
             "error": model.knots.error,
         },
+        "shock_correlations": _shocks(model),
         "calibration_rows": 0 if model.conformal_scores is None else len(model.conformal_scores),
         "record": model.record,
     }

@@ -44,6 +44,7 @@ def sample(
         Option("--draws", "-n", metavar="N", help="For each row and replicate. Default: 1,000, or 8 images."),
     ] = None,
     long: Annotated[bool, Option("--long", help="Write a row for each draw, not a column.")] = False,
+    group: Annotated[str | None, Option(metavar="COL", help="Rows of one value share a shock.")] = None,
     keep: Keep = None,
     encoding: Encoding = "utf-8",
     sheet: Sheet = None,
@@ -60,7 +61,16 @@ def sample(
     if of_images:
         from follmer.cli import images
 
-        refuse({"long": long or None, "keep": keep, "scheduler": scheduler, "part_rows": part_rows}, "tables")
+        refuse(
+            {
+                "long": long or None,
+                "group": group,
+                "keep": keep,
+                "scheduler": scheduler,
+                "part_rows": part_rows,
+            },
+            "tables",
+        )
         return images.sample(
             path, conditions, output, arrays, draws, resolve_seed(seed), options, encoding, sheet, quiet
         )
@@ -75,6 +85,7 @@ def sample(
         seed,
         keep=keep or (),
         long=long,
+        groups=None if group == "none" else group,
         encoding=encoding,
         sheet=sheet,
         client=scheduler,

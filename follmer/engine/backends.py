@@ -11,8 +11,10 @@ from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.cpu.law import CpuLawSampler
 from follmer.kernels.cpu.sampler import CpuSampler
+from follmer.kernels.cpu.totals import CpuReducer
 from follmer.kernels.law_spec import LawSampler
 from follmer.kernels.sampling_spec import BackendUnavailable, Flow, Sampler, Transform
+from follmer.kernels.totals_spec import Reducer
 
 _KEPT_SAMPLERS = 8
 
@@ -76,6 +78,10 @@ def get_law_sampler(options: Options) -> LawSampler:
 
         return ReferenceLawSampler(torch_device())
     return CpuLawSampler(options.threads)
+
+
+def get_reducer(options: Options) -> Reducer:
+    return CpuReducer(options.threads)
 
 
 _samplers: "WeakKeyDictionary[Model, dict[Options, tuple[Flow, Sampler]]]" = WeakKeyDictionary()

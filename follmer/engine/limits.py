@@ -49,11 +49,14 @@ def _installed_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def require_memory(values: int) -> None:
+_STREAM = "stream it to a file with `follmer sample`, or sample some rows at a time with `first_row=`"
+
+
+def require_memory(values: int, advice: str = _STREAM) -> None:
     """Refuse an in-memory result of float64 values that would take most of the machine's memory."""
     needed, installed = 8 * values, _installed_bytes()
     if needed > 0.75 * installed:
         raise FollmerError(
             f"the result would take {needed / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB; "
-            "stream it to a file with `follmer sample`, or sample some rows at a time with `first_row=`"
+            + advice
         )

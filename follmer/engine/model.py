@@ -81,7 +81,12 @@ class Model(AnyModel):
     # It undoes what the flow's errors would do to each mass's share.
     margins: Curve | None = None
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
+    conformal_weights: np.ndarray | None = None  # as the scores, which each target has sorted
     feature_summary: FeatureSummary | None = None
+    # (targets,), float64: the share of a normal score's variance that the rows of one group have in common,
+    # and those of one period. None without groups, and without a time column. See `shocks.py`.
+    group_correlation: np.ndarray | None = None
+    period_correlation: np.ndarray | None = None
 
     @cached_property
     def replicates(self) -> int:

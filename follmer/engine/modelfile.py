@@ -32,6 +32,12 @@ from follmer.tables.encoder import Encoder
 from follmer.tables.state import from_state, to_state
 
 _SUPPORT_LISTS = ("masses", "values", "plateaus")
+_OPTIONAL = {
+    "conformal.scores": "conformal_scores",
+    "conformal.weights": "conformal_weights",
+    "shock.group": "group_correlation",
+    "shock.period": "period_correlation",
+}
 _MAX_KNOTS = 1 << 16
 _MAX_REACH = 30.0  # of `mean_link`, so that its exponential stays finite
 
@@ -74,8 +80,8 @@ def model_bytes(model: Model) -> bytes:
         arrays |= _layers("knots", knots.generator.network)
     if model.margins is not None:
         arrays |= _named("margins", model.margins)
-    if model.conformal_scores is not None:
-        arrays["conformal.scores"] = model.conformal_scores
+    optional = {name: getattr(model, field) for name, field in _OPTIONAL.items()}
+    arrays |= {name: array for name, array in optional.items() if array is not None}
     if model.feature_summary is not None:
         arrays |= _named("outline", model.feature_summary)
     return packed(description, arrays)
@@ -261,6 +267,26 @@ def _solver(description: Description, arrays: Arrays) -> Solver:
     )
 
 
+def _calibration_and_shocks(arrays: Arrays, targets: int, encoder: Encoder) -> dict[str, Any]:
+    """The model's fields of `_OPTIONAL`."""
+
+    def read(name: str, *shape: int | None) -> Any:
+        return checked(arrays, name, np.float64, *shape, targets) if name in arrays else None
+
+    scores = read("conformal.scores", None)
+    require(scores is None or len(scores), "its calibration has no rows")
+    weights = read("conformal.weights", 0 if scores is None else len(scores))
+    require(
+        weights is None or ((weights > 0) & (weights <= 1)).all(),
+        "its calibration's weights are out of range",
+    )
+    group, period = read("shock.group"), read("shock.period")
+    shares = np.array([np.zeros(targets) if own is None else own for own in (group, period)])
+    timed = period is None or encoder.time is not None
+    require(timed and (shares >= 0).all() and (shares.sum(axis=0) < 1).all(), "its shocks are out of range")
+    return dict(zip(_OPTIONAL.values(), (scores, weights, group, period), strict=True))
+
+
 def _build(description: Description, arrays: Arrays) -> Model:
     shared = read_shared_parts(description, arrays, KINDS)
     response, encoder = (
@@ -271,12 +297,6 @@ def _build(description: Description, arrays: Arrays) -> Model:
     inputs = targets + TIME_INPUTS + encoder.width + conditioner.summaries
     field = _network(arrays, "field", len(conditioner.bias), inputs, targets)
     require(shared["kind"] == "bootstrap" or field.members == 1, "it has replicates, but is no bootstrap")
-    scores = (
-        checked(arrays, "conformal.scores", np.float64, None, targets)
-        if "conformal.scores" in arrays
-        else None
-    )
-    require(scores is None or len(scores), "its calibration has no rows")
     feature_summary = _feature_summary(arrays, encoder.width) if "outline.quantiles" in arrays else None
     return Model(
         **shared,
@@ -287,6 +307,6 @@ def _build(description: Description, arrays: Arrays) -> Model:
         residuals=_curve(arrays, "residuals", field),
         knots=None if description["knots"] is None else _knots(description["knots"], arrays, field),
         margins=_curve(arrays, "margins", field) if "margins.values" in arrays else None,
-        conformal_scores=scores,
         feature_summary=feature_summary,
+        **_calibration_and_shocks(arrays, targets, encoder),
     )

@@ -15,6 +15,7 @@ from follmer.engine.laws import CHUNK_VALUES, RowLaws, rows_per_chunk
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
+from follmer.engine.shocks import Grouping, shared_noise
 from follmer.errors import FollmerError
 from follmer.kernels.law_spec import Counters
 from follmer.kernels.noise import Stream, stream_keys
@@ -22,6 +23,7 @@ from follmer.kernels.sampling_spec import NOISE_COLUMN, adds_noise, noisy_steps
 from follmer.tables.encoder import LazyFeatures
 
 DEFAULTS = Options()
+_UNSTORED = 64  # a chunk has this many times the draws if it stores none: about half a second's work
 
 
 def resolve_seed(random_state: Any) -> int:
@@ -44,6 +46,7 @@ def sample(
     noise: np.ndarray | None = None,
     step_noise: np.ndarray | None = None,
     dtype: DTypeLike = np.float64,
+    grouping: Grouping | None = None,
 ) -> np.ndarray:
     """(replicates, rows, draws, targets).
 
@@ -55,6 +58,8 @@ def sample(
     table = table_for(model, options)
     if noise is not None or step_noise is not None:
         check_noise(table, shape, noise, step_noise)
+        if grouping is not None:
+            raise FollmerError("groups make the noise themselves, so they cannot go with your own")
 
     out = np.empty((model.replicates, *shape), kind)
     for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
@@ -62,7 +67,10 @@ def sample(
         if step_noise is not None:
             steps = np.zeros((len(table), *place.shape), np.float32)
             steps[table[:, NOISE_COLUMN] != 0] = step_noise[:, None, rows, part]
-        laws.draw(counters if noise is None else noise[None, rows, part], place, draws, counters, steps)
+        given = None if noise is None else noise[None, rows, part]
+        if grouping is not None:
+            given = shared_noise(laws, grouping[rows], counters, seed, part)
+        laws.draw(counters if given is None else given, place, draws, counters, steps)
     return out
 
 
@@ -91,12 +99,18 @@ def moments(
 
 
 def chunks(
-    model: Model, features: np.ndarray | LazyFeatures, draws: int, seed: int, options: Options, first_row: int
+    model: Model,
+    features: np.ndarray | LazyFeatures,
+    draws: int,
+    seed: int,
+    options: Options,
+    first_row: int,
+    stored: bool = True,
 ) -> Iterator[tuple[tuple[slice, slice], RowLaws, Counters]]:
     """The rows and draws of each chunk of a job, with their laws and their noise."""
     first_row = whole_number("first_row", first_row, 0, 2**62)
     keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
-    height = rows_per_chunk(model, draws, options)
+    height = rows_per_chunk(model, draws if stored else draws // _UNSTORED, options)
     span = max(1, CHUNK_VALUES // (model.replicates * model.targets))
     for top in range(0, len(features), height):
         rows = slice(top, top + height)

@@ -7,6 +7,7 @@ import numpy as np
 from follmer.engine.laws import RowLaws
 from follmer.engine.model import Model
 from follmer.engine.options import Options
+from follmer.engine.shocks import shared_noise
 from follmer.jobs.streaming import Piece
 from follmer.kernels.law_spec import Counters
 from follmer.kernels.noise import Stream, stream_keys
@@ -26,7 +27,10 @@ def draw_in_parts(
             laws = RowLaws.of(member, row.features, options)
             for first in range(0, draws, size):
                 out = np.empty((1, 1, min(size, draws - first), model.targets))
-                laws.draw(
-                    Counters(keys[replicate, None], row.first_row, first, bool(model.knots)), out, draws
-                )
+                counters = Counters(keys[replicate, None], row.first_row, first, bool(model.knots))
+                noise: Counters | np.ndarray = counters
+                if row.grouping is not None:
+                    part = slice(first, first + out.shape[2])
+                    noise = shared_noise(laws, row.grouping, counters, seed, part, replicate)
+                laws.draw(noise, out, draws)
                 yield row, replicate * draws + first, out[0, 0]

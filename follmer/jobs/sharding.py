@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from follmer import __version__
 from follmer.engine.limits import whole_number
+from follmer.engine.model import Model
 from follmer.engine.modelfile import model_bytes
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError
@@ -28,6 +29,8 @@ from follmer.tables.reader import explained
 # About 128 MB and a second of one core, beside which a task's overhead is small and a lost one is cheap.
 _PART_VALUES = 1 << 24
 _ROW_COST = 64  # reading a row and its location and scale take as long as about this many draws
+
+Stamps = dict[Path, tuple[int, int]]  # each file's size and time of change
 
 
 def run_sharded(
@@ -46,7 +49,7 @@ def run_sharded(
     if any_seed:
         job = replace(job, seed=resolve_seed((folder.record() or {}).get("seed", job.seed)))
     size = max(1, _PART_VALUES // (job.values_a_row + _ROW_COST)) if part_rows is None else part_rows
-    size, stamps = whole_number("the rows in a part", size, 1, 2**62), _stamps(dataset)
+    size, stamps = whole_number("the rows in a part", size, 1, 2**62), stamps_of(dataset)
     _rehearse(job, dataset, folder.suffix)
     count = sum(1 for _ in dataset.parts(size))
 
@@ -104,7 +107,7 @@ def _record(job: Job, dataset: Dataset, size: int, cluster: Cluster) -> dict[str
     }
 
 
-def _stamps(dataset: Dataset) -> dict[Path, tuple[int, int]]:
+def stamps_of(dataset: Dataset) -> Stamps:
     return {file: _stamp(file) for file in dataset.files}
 
 
@@ -124,16 +127,14 @@ def _digest(_: None, file: Path) -> str:
         return file_digest(stored, "sha256").hexdigest()
 
 
-def _write_part(
-    shared: tuple[Job, pa.Schema, dict[Path, tuple[int, int]]], task: tuple[Part, Path]
-) -> tuple[Notices, str]:
+def part_batches(model: Model, part: Part, schema: pa.Schema, stamps: Stamps) -> Iterator[pa.Table]:
+    with explained(str(part.file)):
+        yield from read_part(part, schema, batch_rows(model))
+        if _stamp(part.file) != stamps[part.file]:
+            raise FollmerError("it changed while the job ran.")
+
+
+def _write_part(shared: tuple[Job, pa.Schema, Stamps], task: tuple[Part, Path]) -> tuple[Notices, str]:
     (job, schema, stamps), (part, file) = shared, task
-
-    def batches() -> Iterator[pa.Table]:
-        with explained(str(part.file)):
-            yield from read_part(part, schema, batch_rows(job.model))
-            if _stamp(part.file) != stamps[part.file]:
-                raise FollmerError("it changed while the job ran.")
-
     _visible(file.parent)
-    return job.run(batches(), str(file), part.first_row), job.path()
+    return job.run(part_batches(job.model, part, schema, stamps), str(file), part.first_row), job.path()

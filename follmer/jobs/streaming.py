@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from follmer.engine.laws import rows_per_chunk
 from follmer.engine.model import Model
+from follmer.engine.shocks import Grouping
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
 from follmer.tables.reader import TableStream
@@ -27,13 +28,15 @@ class Piece:
     first_row: int
     features: np.ndarray  # (rows, width)
     kept: pa.Table | None
+    grouping: Grouping | None = None
 
     def __len__(self) -> int:
         return len(self.features)
 
     def cut(self, start: int, stop: int) -> "Piece":
         kept = None if self.kept is None else self.kept[start:stop]
-        return Piece(self.first_row + start, self.features[start:stop], kept)
+        related = self.grouping and self.grouping[start:stop]
+        return Piece(self.first_row + start, self.features[start:stop], kept, related)
 
 
 def batch_rows(model: Model) -> int:
@@ -47,13 +50,13 @@ def encoded_pieces(
     size: int,
     notices: Notices,
     first_row: int,
+    grouped: Callable[[pa.Table], Grouping | None],
 ) -> Generator[Piece, None, None]:
     """One piece or more, of at most `size` rows."""
     for batch in batches:
         kept = list(dict.fromkeys(find_columns(batch.column_names, keep)))
-        whole = Piece(
-            first_row, model.encoder.encode(batch, notices, first_row), batch.select(kept) if kept else None
-        )
+        features = model.encoder.encode(batch, notices, first_row)
+        whole = Piece(first_row, features, batch.select(kept) if kept else None, grouped(batch))
         for start in range(0, max(len(whole), 1), size):
             yield whole.cut(start, start + size)
         first_row += len(whole)

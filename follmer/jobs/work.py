@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,6 +19,7 @@ from follmer.engine.laws import drawing_path
 from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
+from follmer.engine.shocks import grouping
 from follmer.errors import FollmerError
 from follmer.jobs.long_rows import draw_in_parts
 from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
@@ -35,6 +37,7 @@ _PIECE_ROWS = 16_384
 class Draws:
     draws: int
     long: bool = False
+    groups: str | None = None  # the column whose rows share a shock
 
     def values_a_row(self, model: Model) -> int:
         return model.replicates * draw_count(self.draws) * model.targets
@@ -55,7 +58,13 @@ class Draws:
             return
         for piece in pieces:
             drawn = sampling.sample(
-                model, piece.features, draws, job.seed, job.options, first_row=piece.first_row
+                model,
+                piece.features,
+                draws,
+                job.seed,
+                job.options,
+                first_row=piece.first_row,
+                grouping=piece.grouping,
             )
             behind(out.write_draws, drawn.swapaxes(0, 1).reshape(-1, *shape), names, piece.kept, self.long)
             yield piece.first_row + len(piece)
@@ -147,8 +156,12 @@ class Job:
         """Write the results for these rows to one file, and return what was odd about them."""
         notices, size = Notices(), max(1, PIECE_VALUES // self.values_a_row)
         size = min(size, _PIECE_ROWS) if isinstance(self.work, PredictRequest) else size
+        groups = self.work.groups if isinstance(self.work, Draws) else None
+        grouped = partial(grouping, self.model, groups=groups, options=self.options)
         with (
-            closing(encoded_pieces(self.model, batches, self.keep, size, notices, first_row)) as pieces,
+            closing(
+                encoded_pieces(self.model, batches, self.keep, size, notices, first_row, grouped)
+            ) as pieces,
             open_output(output, first_row=first_row) as out,
             writing_behind(output) as behind,
         ):

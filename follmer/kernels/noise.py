@@ -24,6 +24,7 @@ class Stream(IntEnum):
     TRAINING = 1
     BOOTSTRAP_DATA = 2
     DISTILLATION = 3
+    SHOCKS = 8
 
 
 def philox(key: ArrayLike, *counter: ArrayLike) -> tuple[np.ndarray, ...]:

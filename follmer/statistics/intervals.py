@@ -17,6 +17,7 @@ from follmer.engine.response import inwards
 from follmer.engine.sampling import DEFAULTS, moments
 from follmer.errors import FollmerError
 from follmer.statistics import normal
+from follmer.statistics.chance import effective_rows
 from follmer.statistics.summaries import checked_levels, quantiles
 
 METHODS = ("auto", "quantile", "student-t", "conformal")
@@ -49,11 +50,20 @@ def interval(
     return quantiles(model, features, [(1 - level) / 2, (1 + level) / 2], options)
 
 
-def calibrate(model: Model, features: np.ndarray, y: np.ndarray, options: Options = DEFAULTS) -> Model:
+def calibrate(
+    model: Model,
+    features: np.ndarray,
+    y: np.ndarray,
+    options: Options = DEFAULTS,
+    weights: np.ndarray | None = None,
+) -> Model:
     """The model with a score for each held-out row: the size of the first interval that holds its `y`."""
     if model.kind == "bootstrap":
         raise FollmerError("calibration needs a single fit, and this model is a bootstrap")
     known = ~np.isnan(y).any(axis=1)
+    if weights is not None:
+        weights = weights / weights.max()
+        known &= weights > 0
     if not known.any():
         raise FollmerError("no row has a value for every target, so there is nothing to calibrate on")
     features, y = features[known], y[known]
@@ -63,12 +73,34 @@ def calibrate(model: Model, features: np.ndarray, y: np.ndarray, options: Option
         lows, highs = _ends(model, features[rows], _KNOTS, options)[:, 0]
         rate = _outer_rate(model, lows[:, -1], highs[:, -1])
         scores[rows] = np.maximum(_first_reach(highs, y[rows], rate), _first_reach(-lows, -y[rows], rate))
-    return replace(model, conformal_scores=np.sort(scores, axis=0))
+    order = np.argsort(scores, axis=0)
+    return replace(
+        model,
+        conformal_scores=np.take_along_axis(scores, order, axis=0),
+        conformal_weights=None if weights is None else weights[known][order],
+    )
 
 
 def conformal_supports(model: Model, level: float) -> bool:
     scores = model.conformal_scores
-    return scores is not None and conformal_rank(len(scores), level) <= len(scores)
+    return scores is not None and bool((_ranks(model, scores, level) <= len(scores)).all())
+
+
+def conformal_size(model: Model, level: float) -> np.ndarray:
+    """Each target's score at this level, which the calibration must support."""
+    scores = model.conformal_scores
+    assert scores is not None
+    return np.sort(scores, axis=0)[_ranks(model, scores, level) - 1, np.arange(model.targets)]
+
+
+def _ranks(model: Model, scores: np.ndarray, level: float) -> np.ndarray:
+    """By target. Weights are as in Tibshirani et al. (2019). A new row's own is not known, so it is taken as
+    the mean weight of a row drawn from the weighted population."""
+    if (weights := model.conformal_weights) is None:
+        return np.full(model.targets, conformal_rank(len(scores), level))
+    total = weights.sum(axis=0)
+    wanted = level * (total + np.square(weights).sum(axis=0) / total)
+    return 1 + (np.cumsum(weights, axis=0) < wanted - 1e-9).sum(axis=0)
 
 
 def one_level(level: Any) -> float:
@@ -105,12 +137,14 @@ def _conformal(model: Model, features: np.ndarray, level: float, options: Option
     if scores is None:
         raise FollmerError("a conformal interval needs a model that was calibrated on held-out rows")
     if not conformal_supports(model, level):
+        weights = model.conformal_weights
+        worth = "" if weights is None else f", worth {effective_rows(weights[:, 0]):,.0f} under their weights"
         raise FollmerError(
             f"a conformal interval at {level:g} needs {math.ceil(level / (1 - level) - 1e-9):,} calibration "
-            f"rows, and the model has {len(scores):,}; calibrate on more, or use the quantile method"
+            f"rows, and the model has {len(scores):,}{worth}; calibrate on more, or use the quantile method"
         )
     # The slack keeps an outcome whose score ties with this one inside, whatever the rounding.
-    size = order_statistic(scores, level).clip(0) * (1 + 1e-9) + 1e-9
+    size = conformal_size(model, level).clip(0) * (1 + 1e-9) + 1e-9
     before = np.minimum(np.searchsorted(_KNOTS, size) - 1, len(_KNOTS) - 2)
     used, where = np.unique([before, before + 1], return_inverse=True)
     ends, targets = _ends(model, features, _KNOTS[used], options), np.arange(model.targets)

@@ -39,11 +39,11 @@ def row_column(X: Any, given: Any, what: str) -> Column:
     return own.column(0)
 
 
-def row_numbers(X: Any, given: Any, what: str) -> np.ndarray:
+def row_numbers(X: Any, given: Any, what: str, first_row: int = 0) -> np.ndarray:
     """float64 (rows,), with NaN for missing: a column's name, one value a row, or one number for all."""
     if is_one_value(given) and not isinstance(given, str):
         return np.full(as_frame(X).rows, one_number(given, what))
-    return _numbers(row_column(X, given, what), f"{what} column").copy()
+    return _numbers(replace(row_column(X, given, what), first_row=first_row), f"{what} column").copy()
 
 
 def one_number(given: Any, what: str) -> float:

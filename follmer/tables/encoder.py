@@ -237,6 +237,14 @@ class Encoder:
         lazy = LazyFeatures(self, *self._read(data, 0, notices), notices)
         return lazy if len(lazy) * self.width > _LAZY_CELLS else lazy[0 : len(lazy)]
 
+    def times(self, data: Any) -> np.ndarray | None:
+        """The time column's values, if there is one: float64 (rows,), with NaN for missing."""
+        frame = as_frame(data)
+        for numeric, position in zip(self.numeric, self._positions(frame), strict=False):
+            if numeric.name == self.time:
+                return np.asarray(_read_numbers(numeric, frame.column(position), frame.named), np.float64)
+        return None
+
     def raw(self, data: Any, warn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """float64 (rows, numeric) with NaN for missing, and (rows, categorical) of str objects.
 

@@ -38,6 +38,7 @@ class TrainingSet:
     groups: np.ndarray | None  # int64 (rows,), numbered from 0
     rows_without_target: int
     notices: list[str]
+    times: np.ndarray | None = None  # float64 (rows,), the time column's own values
 
 
 def prepare(
@@ -95,13 +96,15 @@ def prepare(
         kept, weights = merge_copies(first, weights)
         targets = targets[kept]
         heard = [f"Merged {counted(len(first) - len(kept), 'row')} into the rows that they are copies of."]
-        encoder, features, _, groups = fitted(np.flatnonzero(used)[kept], heard)
+        rows = np.flatnonzero(used)[kept]
+        encoder, features, _, groups = fitted(rows, heard)
     notices += heard
     time = str(time) if isinstance(time, int) and time in frame.integer_labels else time
     encoder = replace(learning.with_time(encoder, time), group=group_name)
     names = tuple(name.strip() for name in responses.names)
+    times = None if (every := encoder.times(frame)) is None else every[rows]
     return TrainingSet(
-        encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices
+        encoder, features, targets, names, is_one_column(y), weights, groups, without_target, notices, times
     )
 
 

@@ -21,6 +21,7 @@ from follmer.train.location import choose_link
 from follmer.train.regularisation import Stage
 from follmer.train.response import Outcomes, learn_supports, response_of, without_slips
 from follmer.train.settings import Settings
+from follmer.train.shocks import with_shocks
 from follmer.train.shortcuts import choose_knots, rows_to_imitate, with_student
 from follmer.train.stages import examples_of, learn_stages
 from follmer.train.steps import choose_solver
@@ -121,5 +122,6 @@ def fit_stages(
     if model.targets == 1:
         model = replace(model, knots=choose_knots(model, rows, seed, settings, generate=not for_bootstrap))
     model = balanced(model, examples, data.targets, threads)
+    model = with_shocks(model, learnt.held_out, data)
     progress("generator", 1.0)
     return Fit(model, search.stages, learnt.held_out)

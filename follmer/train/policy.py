@@ -202,7 +202,18 @@ class ShortcutPolicy:
     batch: int = 128
 
 
+@dataclass(frozen=True)
+class ShockPolicy:
+    """Learning how strongly related rows move together."""
+
+    evidence: float = 1.645  # standard errors above independence, under which rows stay independent
+    most: float = 0.99  # of a score's variance, that can be shared
+    terms: int = 8  # of Mehler's series
+    extreme: float = 1e-5  # probabilities are held this far from 0 and 1, so that no outlier decides alone
+
+
 SUPPORT = SupportPolicy()
+SHOCKS = ShockPolicy()
 TAILS = TailPolicy()
 CONDITIONER = ConditionerPolicy()
 STOPPING = StoppingPolicy()

@@ -47,6 +47,7 @@ def without_slips(data: TrainingSet) -> TrainingSet:
         data,
         features=data.features[kept],
         targets=data.targets[kept],
+        times=None if data.times is None else data.times[kept],
         weights=None if data.weights is None else data.weights[kept],
         groups=None if data.groups is None else np.unique(data.groups[kept], return_inverse=True)[1],
     )

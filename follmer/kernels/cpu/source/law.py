@@ -109,7 +109,7 @@ def place_masses(row: Row, chances: Doubles, edges: Doubles, stretches: Floats) 
 
 
 @inlined
-def _choose(under: Block, over: Block, masses: int, stretches: Floats) -> tuple[Block, Block]:
+def choose(under: Block, over: Block, masses: int, stretches: Floats) -> tuple[Block, Block]:
     """Step 1, from `u` and `1 − u`: the body score, and the number of the mass from 1, or 0 for none."""
     hit, left, right = splat(0.0), under, over
     for mass in range(masses):
@@ -143,7 +143,7 @@ def packed_scores(
             store(words, start + part * LANES, from_bits(ordered[part]))
     for start in range(0, count, LANES):
         word = bits(load(words, skipped + start))
-        score, hit = _choose(uniform(word), uniform(word ^ 0xFFFFFFFF), masses, stretches)
+        score, hit = choose(uniform(word), uniform(word ^ 0xFFFFFFFF), masses, stretches)
         store(scores, start, score)
         store(hits, start, hit)
 
@@ -163,7 +163,7 @@ def choose_masses(count: int, masses: int, stretches: Floats, scores: Floats, hi
         score = load(scores, start)
         tail = normal_tail(absolute(score))
         high = score > 0.0
-        score, hit = _choose(where(high, 1.0 - tail, tail), where(high, tail, 1.0 - tail), masses, stretches)
+        score, hit = choose(where(high, 1.0 - tail, tail), where(high, tail, 1.0 - tail), masses, stretches)
         store(scores, start, score)
         store(hits, start, hit)
 
@@ -200,20 +200,20 @@ def link(
             store(bends, start, bend)
         for draw in range(count):
             out[draw] = gain * (
-                _clip(location + scale * residuals[draw], floor, ceiling) + softness * bends[draw]
+                within(location + scale * residuals[draw], floor, ceiling) + softness * bends[draw]
             )
     else:
         for draw in range(count):
-            out[draw] = gain * _clip(location + scale * residuals[draw], floor, ceiling)
+            out[draw] = gain * within(location + scale * residuals[draw], floor, ceiling)
     plateaus = at(rules, LISTS + int(rules[MASSES] + rules[VALUES]))
     for plateau in range(int(rules[PLATEAUS])):
         value, length = plateaus[2 * plateau], plateaus[2 * plateau + 1]
         for draw in range(count):
-            out[draw] = _clip(value, out[draw] - length, out[draw])
+            out[draw] = within(value, out[draw] - length, out[draw])
 
 
 @inlined
-def _clip(y: float, low: float, high: float) -> float:
+def within(y: float, low: float, high: float) -> float:
     y = low if y < low else y
     return high if y > high else y
 
@@ -227,10 +227,10 @@ def settle(rules: Doubles, count: int, hits: Floats, out: Doubles) -> None:
         rate, shift = divisor / step, 0.5 - origin / step
         for draw in range(count):
             y = np.floor(out[draw] * rate + shift) * step + origin
-            out[draw] = _clip(y if divisor == 1 else y / divisor, least, greatest)
+            out[draw] = within(y if divisor == 1 else y / divisor, least, greatest)
     else:
         for draw in range(count):
-            out[draw] = _clip(out[draw], least, greatest)
+            out[draw] = within(out[draw], least, greatest)
     if rules[VALUES]:
         for draw in range(count):
             out[draw] = rules[LISTS + masses + (int(out[draw]) if out[draw] > 0 else 0)]
@@ -316,7 +316,7 @@ def draw_laws(
 @inlined
 def _narrowed(y: float, rules: Doubles, low: float, high: float) -> float:
     """A point mass lies outside the body's limits, and keeps its value."""
-    return either((y < rules[LEAST]) | (y > rules[GREATEST]), y, _clip(y, low, high))
+    return either((y < rules[LEAST]) | (y > rules[GREATEST]), y, within(y, low, high))
 
 
 def score_latents(
@@ -362,13 +362,13 @@ def average_bodies(
             follow_curve(curve, count, 0, spare, values)
         follow_curve(table, count, 0, spare, values)
         link(row, count, 0, spare, values, spare, doubles)
-        centre = _clip(doubles[count // 2], least, greatest)  # so that a constant comes back exactly
+        centre = within(doubles[count // 2], least, greatest)  # so that a constant comes back exactly
         if step:
             # Along a straight piece, rounding adds the change in the sawtooth's integral, −(round(v) − v)²/2.
             for node in range(count - 1):
                 rise = (doubles[node + 1] - doubles[node]) / step
-                left = (_clip(doubles[node], least, greatest) - origin) / step
-                right = (_clip(doubles[node + 1], least, greatest) - origin) / step
+                left = (within(doubles[node], least, greatest) - origin) / step
+                right = (within(doubles[node + 1], least, greatest) - origin) / step
                 before, after = np.floor(left + 0.5) - left, np.floor(right + 0.5) - right
                 added = either(rise > 1e-9, (before * before - after * after) / (2 * rise), after)
                 # The share of the piece that lies within the bounds rises; the rest stays at an end.
@@ -379,11 +379,11 @@ def average_bodies(
             sums[count - 1] = 0.0
         else:
             for node in range(count):
-                sums[node] = (_clip(doubles[node], least, greatest) - centre) * weights[node]
+                sums[node] = (within(doubles[node], least, greatest) - centre) * weights[node]
         s0 = s1 = s2 = s3 = 0.0
         for node in range(0, count, 4):
             s0, s1, s2, s3 = s0 + sums[node], s1 + sums[node + 1], s2 + sums[node + 2], s3 + sums[node + 3]
-        means[number] = _clip(centre + ((s0 + s1) + (s2 + s3)), least, greatest)
+        means[number] = within(centre + ((s0 + s1) + (s2 + s3)), least, greatest)
 
 
 def raise_knots(shifts: Floats, rows: int, count: int, reach: float) -> None:

@@ -1,0 +1,116 @@
+"""Learning how strongly related rows move together, from their held-out normal scores.
+
+It matches moments: the correlation is the one at which the mean product of two related rows' scores is as
+observed, which is what decides the variance of their total. An outcome on a point mass or a grid only
+gives a range of scores, and stands at that range's mean. Mehler's formula then undoes the attenuation.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from follmer.engine.conditioner import Conditioned
+from follmer.engine.laws import RowLaws
+from follmer.engine.model import Model
+from follmer.engine.options import Options
+from follmer.engine.shocks import ALONE, period_numbers
+from follmer.kernels.law_spec import Curve
+from follmer.statistics import normal
+from follmer.statistics.probabilities import law_limits
+from follmer.tables.training import TrainingSet
+from follmer.train.policy import SHOCKS
+
+
+def with_shocks(model: Model, held_out: Conditioned, data: TrainingSet) -> Model:
+    """The model with a correlation for its groups and for its periods, where the table has those."""
+    if data.groups is None and data.times is None:
+        return model
+    nothing = np.full(len(data.targets), ALONE)
+    groups = nothing if data.groups is None else data.groups
+    periods = nothing if data.times is None else period_numbers(data.encoder, data.times)
+    weights = np.ones(len(groups)) if data.weights is None else data.weights / data.weights.mean()
+    laws = RowLaws(model, Options(), held_out)
+    found = np.empty((2, model.targets))
+    for target, y in enumerate(data.targets.T):
+        low, high = law_limits(laws.marginal(target, Curve.identity(1, 1)), y, threads=1)
+        found[:, target] = correlations(low[0], high[0], weights, groups, periods)
+    return replace(
+        model,
+        group_correlation=None if data.groups is None else found[0],
+        period_correlation=None if data.times is None else found[1],
+    )
+
+
+def correlations(
+    low: np.ndarray, high: np.ndarray, weights: np.ndarray, groups: np.ndarray, periods: np.ndarray
+) -> tuple[float, float]:
+    """The shares of a score's variance that come from its group and from its period.
+
+    `low` and `high` are P(Y < y) and P(Y ≤ y) under held-out laws. All arguments are (rows,).
+    """
+    scores, series = _expected_scores(low, high, weights)
+    groups, periods = _codes(groups), _codes(periods)
+    both = _codes(groups * (periods.max() + 1) + periods)
+    # A period's shock is told from pairs in different groups, and a group's is what then remains.
+    period = _correlation(series, *_pairs(scores, weights, periods, both))
+    count, product, error = _pairs(scores, weights, groups, np.arange(len(scores)))
+    apart = _pairs(scores, weights, groups, both)[0]
+    group = _correlation(series, count, product, error) - period * (1 - apart / count if count else 0)
+    return float(np.clip(group, 0, SHOCKS.most - period)), period
+
+
+def _codes(numbers: np.ndarray) -> np.ndarray:
+    codes = np.unique(numbers, return_inverse=True)[1]
+    return np.where(numbers == ALONE, len(codes) + np.arange(len(codes)), codes)
+
+
+def _expected_scores(low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean score given its outcome, and the series in ρ for the mean product of two of those."""
+    from scipy.special import ndtri
+
+    middle = ndtri(np.clip((low + high) / 2, SHOCKS.extreme, 1 - SHOCKS.extreme))
+    wide = high - low > SHOCKS.extreme
+    ends = ndtri(np.clip([low[wide], high[wide]], 1e-15, 1 - 1e-15))
+    densities = np.exp(normal.log_density(ends)) / (high - low)[wide]
+    scores, series = middle, [0.0]
+    for order in range(1, SHOCKS.terms + 1):
+        # The mean of a Hermite polynomial over a range of scores follows from the one below, at its ends.
+        means = _hermite(order, middle)
+        means[wide] = -np.diff(_hermite(order - 1, ends) * densities, axis=0)[0]
+        if order == 1:
+            scores = means
+        elif order == 2:  # held-out scores spread a little more or less than they should
+            variance = max(1 + np.average(means, weights=weights), SHOCKS.extreme)
+        series.append(np.average(scores * means, weights=weights) ** 2 / math.factorial(order))
+    return scores, np.array(series) / variance
+
+
+def _hermite(order: int, points: np.ndarray) -> np.ndarray:
+    return np.polynomial.hermite_e.hermeval(points, [0] * order + [1])
+
+
+def _pairs(
+    scores: np.ndarray, weights: np.ndarray, together: np.ndarray, excluded: np.ndarray
+) -> tuple[float, float, float]:
+    """Over pairs that share `together` but not the finer `excluded`: their weight, the sum of their products,
+    and that sum's standard error if they are independent. Each row counts alike, whatever its group's size.
+    """
+    weights = weights / np.sqrt(np.bincount(together)[together])
+
+    def crossed(values: np.ndarray) -> float:
+        return float(
+            np.square(np.bincount(together, values)).sum() - np.square(np.bincount(excluded, values)).sum()
+        )
+
+    if len(np.unique(together)) == len(np.unique(excluded)):
+        return 0.0, 0.0, 0.0
+    variance = np.average(scores**2, weights=weights)
+    return crossed(weights), crossed(weights * scores), variance * math.sqrt(2 * max(crossed(weights**2), 0))
+
+
+def _correlation(series: np.ndarray, count: float, product: float, error: float) -> float:
+    if count <= 0 or product <= SHOCKS.evidence * error:
+        return 0.0
+    tried = np.linspace(0, SHOCKS.most, 1000)
+    return float(np.interp(product / count, np.polynomial.polynomial.polyval(tried, series), tried))
