@@ -22,6 +22,21 @@ function noise(shape) {
   return new ort.Tensor("float32", Float32Array.from({ length: shape.reduce((a, b) => a * b) }, normal), shape);
 }
 
+// What the spellings of a category share: 2.0 is 2, and neither case nor spacing counts.
+function key(text) {
+  return text.normalize("NFKC").trim().replace(/\s+/g, " ").replace(/^(-?\d+)\.0+$/, "$1").toLowerCase();
+}
+
+// The graph matches text exactly, so each value is spelt as the model's own level.
+function speller(levels) {
+  const exact = new Set(levels);
+  const loose = new Map([...levels].reverse().map((level) => [key(level), level]));
+  return (value) => {
+    const text = String(value ?? "").trim();
+    return exact.has(text) ? text : (loose.get(key(text)) ?? text);
+  };
+}
+
 async function main(modelPath, conditionsPath) {
   const file = fs.readFileSync(modelPath);
   const about = readMetadata(file);
@@ -37,15 +52,17 @@ async function main(modelPath, conditionsPath) {
     return Number(value ?? NaN);
   };
   const columns = (type, names, convert) =>
-    new ort.Tensor(type, rows.flatMap((row) => names.map((name) => convert(cell(row, name)))), [rows.length, names.length]);
+    new ort.Tensor(type, rows.flatMap((row) => names.map((name, at) => convert(cell(row, name), at))), [rows.length, names.length]);
 
   const targets = about.targets.length;
   const shape = [rows.length, DRAWS, targets];
   const inputs = { features: columns("float64", about.features, number), noise: noise(shape) };
-  if (about.categories.length) inputs.categories = columns("string", about.categories, (value) => String(value ?? ""));
+  const spell = about.encoder.categorical.map((column) => speller(column.levels));
+  if (spell.length) inputs.categories = columns("string", about.categories, (value, at) => spell[at](value));
   if (about.noisy_steps) inputs.step_noise = noise([about.noisy_steps, ...shape]);
 
-  const { samples } = await session.run(inputs);
+  const { samples, unseen } = await session.run(inputs);
+  unseen.data.forEach((flag, row) => flag && console.error(`warning: row ${row + 1} has a category not seen in training`));
 
   // One line a row: the 5%, 50% and 95% points of each target.
   rows.forEach((_, row) => {

@@ -1,8 +1,6 @@
 """The scikit-learn estimator."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +10,11 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from follmer.engine.model import Model
-from follmer.engine.options import Options
-from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.predictor import Predictor
-from follmer.progress import progress_bar
+from follmer.fitter import Fitter
 from follmer.statistics.outcomes import outcomes
 from follmer.tables.by_row import row_weights
-from follmer.tables.training import TrainingSet, prepare
-from follmer.train.fit import fit_model
-from follmer.train.settings import Settings
+from follmer.tables.training import TrainingSet
 
 
 class Regressor(RegressorMixin):
@@ -38,7 +31,7 @@ class Regressor(RegressorMixin):
         return float(r2_score(observed[used], predicted[used], sample_weight=weights))
 
 
-class FollmerRegressor(Regressor, BaseEstimator, Predictor):
+class FollmerRegressor(Regressor, BaseEstimator, Fitter):
     """Learns the whole distribution of `y` given `X`. Once fitted, it has every method of `Predictor`.
 
     Parameters
@@ -60,7 +53,7 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
     backend : {"auto", "triton", "cpu", "torch"}
         Used for fitting, and as the default afterwards.
     threads : int or None
-        Likewise. None uses every core.
+        Likewise. None uses every core that the process may.
     categorical : sequence of str, int or bool, or None
         Columns, by name, position or mask, that hold categories though they look like numbers.
     exposure : str, int or None
@@ -80,46 +73,9 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
     feature_names_in_ : array of str, if `X` had column names
     """
 
-    def __init__(
-        self,
-        *,
-        hidden: tuple[int, ...] = Settings.hidden,
-        objective: str = Settings.objective,
-        location_scale: bool = Settings.location_scale,
-        bounds: Any = Settings.bounds,
-        discrete: bool = Settings.discrete,
-        learning_rate: float = Settings.learning_rate,
-        max_steps: int | None = Settings.max_steps,
-        backend: str = Settings.backend,
-        threads: int | None = Settings.threads,
-        categorical: Sequence[str | int] | None = None,
-        exposure: str | int | None = None,
-        time: str | int | None = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.hidden = hidden
-        self.objective = objective
-        self.location_scale = location_scale
-        self.bounds = bounds
-        self.discrete = discrete
-        self.learning_rate = learning_rate
-        self.max_steps = max_steps
-        self.backend = backend
-        self.threads = threads
-        self.categorical = categorical
-        self.exposure = exposure
-        self.time = time
-        self.random_state = random_state
-        self.verbose = verbose
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """`y` is one column or several. Rows that share a value of `groups` are held out together."""
-        settings, seed = self._settings(), resolve_seed(self.random_state)
-        data = self._training_set(X, y, sample_weight, groups)
-        with progress_bar(bool(self.verbose)) as progress:
-            self.model_ = fit_model(data, settings, seed, progress)
-        return self
+        return self._learn(self._training_set(X, y, sample_weight, groups))
 
     @property
     def n_features_in_(self) -> int:
@@ -138,14 +94,10 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
 
-    def _settings(self) -> Settings:
-        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
-
     def _training_set(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, target_means: bool = True
     ) -> TrainingSet:
-        categorical = () if self.categorical is None else self.categorical
-        data = prepare(X, y, sample_weight, groups, categorical, target_means, self.time, self.exposure)
+        data = super()._training_set(X, y, sample_weight, groups, target_means)
         if not data.encoder.names:
             raise FollmerError(
                 f"X has 0 feature(s) (shape=({len(data.features)}, 0)) while a minimum of 1 is required. "
@@ -159,6 +111,3 @@ class FollmerRegressor(Regressor, BaseEstimator, Predictor):
         if not hasattr(self, "model_"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self.model_
-
-    def _default_options(self) -> Options:
-        return Options(backend=self.backend, threads=self.threads)

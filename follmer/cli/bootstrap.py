@@ -76,7 +76,7 @@ def bootstrap(
         asking.check(data.encoder, rows, replicates, procedure == "paper")
 
     fitted = DeepBootstrap(
-        FollmerRegressor(**vars(settings)),
+        FollmerRegressor(**training.parameters()),
         replicates,
         procedure=procedure,
         warm_start=warm_start,

@@ -7,10 +7,8 @@ from follmer.cli.image_options import Arrays, ImageTraining, changed, refuse
 from follmer.cli.info import describe_solver, describe_targets
 from follmer.cli.options import Encoding, FileOutput, Quiet, Seed, Sheet, TrainPath, check_file_output
 from follmer.cli.training import Training
-from follmer.engine.modelfile import save_model
 from follmer.engine.sampling import resolve_seed
-from follmer.progress import progress_bar
-from follmer.train.fit import fit_model
+from follmer.fitter import Fitter
 
 
 def fit(
@@ -32,12 +30,12 @@ def fit(
         refuse({"sheet": sheet}, "workbooks")
         return images.fit(train, output, training, arrays, image_training, seed, quiet)
     refuse(changed(arrays) | changed(image_training), "images, in a .npz file")
-    settings, seed = training.settings(), resolve_seed(seed)
+    seed = resolve_seed(seed)
+    fitter = Fitter(**training.parameters(), random_state=seed, verbose=terminal.shows_progress(quiet))
     data = training.read(train, encoding, sheet, quiet)
     start = time.perf_counter()
-    with progress_bar(terminal.shows_progress(quiet)) as progress:
-        model = fit_model(data, settings, seed, progress)
-    save_model(model, output)
+    fitter._learn(data).save(output)
+    model = fitter.model_
     for name, description in describe_targets(model):
         terminal.say(f"Target {name}: {description}.", quiet)
     terminal.say(f"Solver: {describe_solver(model.solver)}.", quiet)

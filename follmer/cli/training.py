@@ -10,8 +10,9 @@ from follmer.cli.options import Backend, Threads, comma_separated, for_targets, 
 from follmer.cli.reading import read_whole
 from follmer.engine.path import OBJECTIVES
 from follmer.errors import FollmerError
+from follmer.fitter import Fitter
 from follmer.phrases import counted
-from follmer.tables.training import TrainingSet, prepare, split_columns
+from follmer.tables.training import TrainingSet, split_columns
 from follmer.train.settings import Limits, Settings
 
 _DEFAULT = Settings()
@@ -80,6 +81,12 @@ class Training:
         limit_torch_threads(self.backend, self.threads)
         return settings
 
+    def parameters(self) -> dict[str, Any]:
+        """As `FollmerRegressor` takes them."""
+        time = None if self.time == "none" else self.time
+        columns = {"categorical": self.categorical, "exposure": self.exposure, "time": time}
+        return vars(self.settings()) | columns
+
     def read(
         self, path: str, encoding: str, sheet: str | None, quiet: bool, target_means: bool = True
     ) -> TrainingSet:
@@ -90,14 +97,7 @@ class Training:
         needed = [*self.target, *dict(others), *(self.categorical or ())]
         table = read_whole(path, encoding, needed, answered_by_row=False, sheet=sheet)
         columns = split_columns(table, self.target, self.drop or (), self.weight, self.group)
-        time = None if self.time == "none" else self.time
-        data = prepare(
-            *columns,
-            categorical=self.categorical or (),
-            target_means=target_means,
-            time=time,
-            exposure=self.exposure,
-        )
+        data = Fitter(**self.parameters())._training_set(*columns, target_means)
         described = [*data.encoder.describe(), *((name, "target") for name in data.target_names), *others]
         terminal.say(f"Using {len(data.targets):,} of {counted(len(table), 'row')}.", quiet)
         for line in terminal.aligned(described):

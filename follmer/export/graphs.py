@@ -16,7 +16,7 @@ from follmer.engine.options import Options
 from follmer.export.builder import Builder, Operand
 from follmer.export.conditioner import Rows, ensemble_outputs
 from follmer.export.law import Table, choose_masses, look_up, respond, rising_knots
-from follmer.export.rows import encoded_columns
+from follmer.export.rows import encoded_columns, encoded_with_levels, unseen_rows
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network, noisy_steps
 
 
@@ -29,7 +29,7 @@ def sampler_graph(
     if fixed:
         encoded = g.input("encoded", np.float32, fixed[0], model.encoder.width)
     else:
-        encoded = encoded_columns(g, model.encoder)
+        encoded, levels = encoded_with_levels(g, model.encoder)
     noise, step_noise = g.input("noise", np.float32, *shape), None
     if noisy := noisy_steps(table):
         step_noise = g("Transpose", g.input("step_noise", np.float32, noisy, *shape), perm=[0, 3, 1, 2])
@@ -48,6 +48,8 @@ def sampler_graph(
     else:
         samples = _responses(g, rows, flow(noise))
     g.output("samples", samples, np.float64, *shape)
+    if not fixed:
+        g.output("unseen", unseen_rows(g, model.encoder, levels), np.bool_, "rows")
     return g.graph("sampler")
 
 

@@ -1,5 +1,7 @@
 """The encoding of raw columns as ONNX."""
 
+from functools import partial, reduce
+
 import numpy as np
 
 from follmer.export.builder import Builder
@@ -10,13 +12,27 @@ ML_DOMAIN = "ai.onnx.ml"
 
 def encoded_columns(g: Builder, encoder: Encoder) -> str:
     """Declare the raw inputs, and encode them as `Encoder.encode` does: (rows, width), float32."""
+    return encoded_with_levels(g, encoder)[0]
+
+
+def encoded_with_levels(g: Builder, encoder: Encoder) -> tuple[str, list[str]]:
+    """`encoded_columns`, and each category's row of its table: (rows,)."""
     features = g.input("features", np.float64, "rows", len(encoder.numeric))
     parts = _numbers(g, features, encoder.numeric) if encoder.numeric else []
+    levels = []
     if encoder.categorical:
         categories = g.input("categories", object, "rows", len(encoder.categorical))
         for at, column in enumerate(encoder.categorical):
-            parts.append(_category(g, g("Gather", categories, np.int64(at), axis=1), column))
-    return g.join(parts, 1) if parts else g.cast(features, np.float32)
+            levels.append(_levels(g, g("Gather", categories, np.int64(at), axis=1), column))
+            parts.append(g("Gather", column.table, levels[-1]))
+    return g.join(parts, 1) if parts else g.cast(features, np.float32), levels
+
+
+def unseen_rows(g: Builder, encoder: Encoder, levels: list[str]) -> str:
+    """bool (rows,): whether any of a row's categories matched no level."""
+    pairs = zip(levels, encoder.categorical, strict=True)
+    flags = [g("Equal", rows, np.int64(len(column.levels))) for rows, column in pairs]
+    return reduce(partial(g, "Or"), flags) if flags else g("Expand", np.False_, g("Shape", "features", end=1))
 
 
 def _numbers(g: Builder, raw: str, columns: tuple[Numeric, ...]) -> list[str]:
@@ -41,16 +57,16 @@ def _numbers(g: Builder, raw: str, columns: tuple[Numeric, ...]) -> list[str]:
     return parts
 
 
-def _category(g: Builder, texts: str, column: Categorical) -> str:
+def _levels(g: Builder, texts: str, column: Categorical) -> str:
     # ONNX cannot fold case or spacing, so each level is also listed in the usual other spellings.
     cases = (str, str.lower, str.upper, str.title, str.capitalize)
-    spellings = list(dict.fromkeys(case(level) for case in cases for level in column.levels))
-    rows = g(
+    wholes = {f"{level}.0": level for level in column.levels if level.removeprefix("-").isdecimal()}
+    spellings = list(dict.fromkeys([*(case(level) for case in cases for level in column.levels), *wholes]))
+    return g(
         "LabelEncoder",
         texts,
         domain=ML_DOMAIN,
         keys_strings=spellings,
-        values_int64s=column.rows_for(spellings).tolist(),
+        values_int64s=column.rows_for([wholes.get(text, text) for text in spellings]).tolist(),
         default_int64=len(column.levels),
     )
-    return g("Gather", column.table, rows)

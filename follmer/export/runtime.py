@@ -133,7 +133,7 @@ class OnnxSampler:
         if self._bound:
             return self._bound.run(feed)
         if self.metadata["graph"] == "sampler":
-            return self.session.run(None, feed)[0]
+            return self.session.run(["samples"], feed)[0]
         columns = dict(feed)
         z, step_noise = columns.pop("noise"), iter(columns.pop("step_noise", ()))
         m = np.zeros_like(z)

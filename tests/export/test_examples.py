@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from follmer import FollmerRegressor
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
+from follmer.export.runtime import open_session
 from follmer.export.write import export_onnx
 from tests.export.models import awkward, awkward_table, plain
 
@@ -74,6 +76,45 @@ def node_modules(tmp_path_factory):
     subprocess.run(command, check=True, timeout=300)
     yield folder / "node_modules"
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def graded(tmp_path_factory):
+    """A graph whose answer is 10 times the grade, plus 100 in the north, and rows that misspell both."""
+    folder, rng = tmp_path_factory.mktemp("graded"), np.random.default_rng(0)
+    X = {"grade": rng.integers(1, 4, 300), "region": rng.choice(["Far North", "south"], 300)}
+    y = 10 * X["grade"] + 100 * (X["region"] == "Far North") + rng.normal(size=300)
+    model = FollmerRegressor(categorical=["grade"], max_steps=300, threads=1, random_state=0).fit(X, y)
+    model.export_onnx(folder / "model.onnx")
+    cells = [(3.0, "Far North "), (" 1.00", "far  NORTH"), (3, "SOUTH"), (2, "east")]
+    rows = [{"grade": grade, "region": region} for grade, region in cells]
+    (folder / "conditions.json").write_text(json.dumps(rows))
+    return folder
+
+
+def assert_normalises_and_flags(command, folder, **options):
+    done = subprocess.run(
+        [*command, "model.onnx", "conditions.json"], cwd=folder, capture_output=True, **options
+    )
+    medians = [json.loads(line)["y"][1] for line in done.stdout.splitlines()]
+    np.testing.assert_allclose(medians[:3], [130, 110, 30], atol=2)
+    assert done.stderr.decode().splitlines() == ["warning: row 4 has a category not seen in training"]
+
+
+def test_the_python_example_normalises_categories(graded):
+    assert_normalises_and_flags([sys.executable, EXAMPLES / "sampler.py"], graded)
+
+
+def test_the_node_example_normalises_categories(graded, node_modules):
+    env = os.environ | {"NODE_PATH": str(node_modules)}
+    assert_normalises_and_flags(["node", EXAMPLES / "sampler.cjs"], graded, env=env)
+
+
+def test_the_raw_graph_flags_what_it_cannot_match(graded):
+    categories = np.array([["2", "south"], ["2.0", "south"], ["2", "south "], ["4", "south"]], object)
+    feed = {"features": np.empty((4, 0)), "categories": categories, "noise": np.zeros((4, 1, 1), np.float32)}
+    samples, unseen = open_session(graded / "model.onnx", "cpu", 1).run(None, feed)
+    assert unseen.tolist() == [False, False, True, True] and samples[0] == samples[1]
 
 
 def test_the_node_example(tmp_path, case, node_modules):
