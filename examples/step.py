@@ -5,6 +5,7 @@ python step.py step.onnx conditions.json
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime
 
+
+def spelt(value, levels):
+    """The graph matches text exactly, so a value is spelt as the model's own level: 2.0 is 2."""
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(("" if value is None else str(value)).split()))
+    alike = (level for level in levels if level.casefold().split() == text.casefold().split())
+    return text if text in levels else next(alike, text)
+
+
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
 about = json.loads(session.get_modelmeta().custom_metadata_map["follmer"])
 rng = np.random.default_rng(0)
@@ -20,8 +29,8 @@ rng = np.random.default_rng(0)
 for row in json.loads(Path(sys.argv[2]).read_text(encoding="utf-8")):
     columns = {"features": np.array([[row[name] for name in about["features"]]], np.float64)}
     if about["categories"]:
-        labels = [row[name] for name in about["categories"]]
-        columns["categories"] = np.array([["" if label is None else str(label) for label in labels]], object)
+        labels = [spelt(row[column["name"]], column["levels"]) for column in about["encoder"]["categorical"]]
+        columns["categories"] = np.array([labels], object)
 
     # Every solver is this one recurrence. The outputs `velocity` and `score` serve a solver of your own.
     z = rng.standard_normal((1, 4000, len(about["targets"])), np.float32)

@@ -1,6 +1,6 @@
 """Writing an ONNX graph as a series of calls, each of which returns its output's name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import count
@@ -81,7 +81,16 @@ class Builder:
         return self("Loop", np.int64(steps), np.True_, start, body=body.graph("solver_step"))
 
     def graph(self, name: str) -> GraphProto:
-        return helper.make_graph(self.nodes, name, self.inputs, self.outputs, list(self.constants.values()))
+        read = set(_operands(self.nodes))  # ONNX Runtime warns of a constant that nothing reads
+        constants = [constant for name, constant in self.constants.items() if name in read]
+        return helper.make_graph(self.nodes, name, self.inputs, self.outputs, constants)
+
+
+def _operands(nodes: Iterable[NodeProto]) -> Iterator[str]:
+    for node in nodes:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _operands(attribute.g.node)
 
 
 def _bare(node: NodeProto) -> NodeProto:

@@ -54,7 +54,7 @@ def test_every_setting_reaches_the_fit(attempt, monkeypatch):
         calls.append((settings, seed))
         raise FollmerError("far enough")
 
-    monkeypatch.setattr("follmer.cli.fit.fit_model", record)
+    monkeypatch.setattr("follmer.fitter.fit_model", record)
     attempt(
         "fit pair.csv --target y --target z -o m --hidden 8,4 --objective score --no-location-scale "
         "--no-discrete --learning-rate 0.5 --max-steps 7 --backend cpu --threads 3 --seed 9 "
@@ -65,7 +65,7 @@ def test_every_setting_reaches_the_fit(attempt, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "bounds"), [("", (0, None)), ("--bounds none", (None, None)), ("--bounds p=0,1", (0, 1))]
+    ("given", "bounds"), [("", (0, 1)), ("--bounds none", (None, None)), ("--bounds p=0,", (0, None))]
 )
 def test_bounds_are_learnt_lifted_or_declared(follmer, given, bounds):
     rng = np.random.default_rng(0)
@@ -110,7 +110,8 @@ def test_info_describes_the_model(follmer):
     assert [(target["name"], target["whole"]) for target in facts["targets"]] == [("y", False), ("z", True)]
     assert (facts["kind"], facts["record"]["rows"], facts["record"]["seed"]) == ("flow", 3000, 0)
     lines = [" ".join(line.split()) for line in follmer("info pair").out.splitlines()]
-    assert {"rows 3000", "region category, 3 levels", "z target: whole numbers"} <= set(lines)
+    assert {"rows 3000", "region category, 3 levels"} <= set(lines)
+    assert any(line.startswith("z target: whole numbers,") for line in lines)
 
 
 def test_names_are_never_markup_or_terminal_codes(follmer, attempt):
