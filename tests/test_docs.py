@@ -1,8 +1,13 @@
 """The manual's examples run, and its links lead somewhere. Training is cut short; nothing else is changed."""
 
+import copy
+import doctest
+import importlib
 import re
 import shlex
-from contextlib import nullcontext
+import shutil
+from contextlib import chdir, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +24,11 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))
 }
+WITH_EXAMPLES = [
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted(ROOT.glob("follmer/**/*.py"))
+    if ">>> " in file.read_text("utf-8")
+]
 ADDRESS = "tcp://10.0.0.1:8786"
 
 
@@ -34,30 +44,42 @@ def examples(page):
             yield from (line for line in text.splitlines() if line.startswith("follmer "))
 
 
-@pytest.fixture
-def names(tmp_path, monkeypatch):
-    """The files and variables that the pages take for granted."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def short_training():
     rounds = Schedule.rounds
-    monkeypatch.setattr(Schedule, "rounds", lambda self: rounds(Schedule(**vars(self) | {"max_steps": 10})))
-    monkeypatch.setattr("follmer.images.distill._STEPS", 1)
-    for seed, name in enumerate(("train", "test", "new")):
-        people(200, seed).rename(columns={"y": "price"}).to_csv(f"{name}.csv", index=False)
-    people(200, 3).to_parquet("rows.parquet")
-    for name in ("price", "model"):
-        assert main(f"fit train.csv --target price --drop id -o {name}.follmer --seed 0".split()) == 0
-    digits = load_digits()
-    np.savez(
-        "digits.npz", images=digits.images[:50], labels=digits.target[:50], left=np.indices((8, 8))[1] < 4
-    )
-    np.save("labels.npy", np.arange(10))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Schedule, "rounds", lambda self: rounds(replace(self, max_steps=10)))
+        patch.setattr("follmer.images.distill._STEPS", 1)
+        yield
+
+
+@pytest.fixture(scope="module")
+def granted(tmp_path_factory, short_training):
+    """The files and variables that the examples take for granted."""
+    with chdir(folder := tmp_path_factory.mktemp("granted")):
+        for seed, name in enumerate(("train", "test", "new")):
+            people(200, seed).rename(columns={"y": "price"}).to_csv(f"{name}.csv", index=False)
+        people(200, 3).to_parquet("rows.parquet")
+        assert main(shlex.split("fit train.csv --target price --drop id -o price.follmer --seed 0")) == 0
+        shutil.copy("price.follmer", "model.follmer")
+        digits = load_digits()
+        left = np.indices((8, 8))[1] < 4
+        np.savez("digits.npz", images=digits.images[:50], labels=digits.target[:50], left=left)
+        np.save("labels.npy", np.arange(10))
     X, y = load_diabetes(return_X_y=True)
-    return {"X": X, "y": y, "model": FollmerRegressor(random_state=0).fit(X, y)}
+    return folder, {"X": X, "y": y, "model": FollmerRegressor(random_state=0).fit(X, y)}
+
+
+@pytest.fixture
+def names(granted, tmp_path, monkeypatch):
+    folder, variables = granted
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "work"))
+    return copy.deepcopy(variables)
 
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page))])
 def test_the_examples_run(name, names, tmp_path, capsys):
-    with local_cluster(tmp_path) if name == "cluster.md" else nullcontext() as cluster:
+    with local_cluster(tmp_path) if ADDRESS in PAGES[name].read_text("utf-8") else nullcontext() as cluster:
         if cluster:
             cluster.resize(1)
         for example in examples(PAGES[name]):
@@ -66,6 +88,17 @@ def test_the_examples_run(name, names, tmp_path, capsys):
                 assert main(shlex.split(text, comments=True)[1:]) == 0, capsys.readouterr().err
             else:
                 exec(compile(text, name, "exec"), names)
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_the_docstrings_examples_run(module, names):
+    """A method's example goes on from its class's."""
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(importlib.import_module(module)):
+        names |= example.globs  # the module's own
+        example.globs = names
+        runner.run(example, clear_globs=False)
+    assert runner.tries and not runner.failures
 
 
 @pytest.mark.parametrize("name", PAGES)
