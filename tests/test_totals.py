@@ -13,10 +13,14 @@ from scipy.stats import kstest, norm
 from follmer import FollmerError, FollmerRegressor, Predictor, load
 from follmer.cli import main
 from follmer.engine.model import Model
+from follmer.kernels.law_spec import Support
 from follmer.replicates import Replicates
 from follmer.statistics.totals import Totals
 from follmer.train.shocks import correlations
-from tests.statistics.laws import built, fitted, simulate
+from tests.export.models import with_generator
+from tests.statistics.laws import JUMP, built, fitted, simulate
+
+ZEROS = Support(floor=0.0, softness=2.0, least=0.0, masses=np.zeros(1))
 
 
 def with_shock(model, correlation=0.4):
@@ -39,7 +43,17 @@ def fitted_by_site():
     )
 
 
-@pytest.mark.parametrize("law", ["heavy", "counts", "zeros", "pair"])
+LAWS = {
+    "plain": built(knots=17),
+    "format 1": built(lower=0.0),
+    "generated counts": with_generator(built(knots=17, whole=True, unit=3.0)),
+    "mostly zeros": built(knots=17, support=ZEROS, chances=[0.9]),
+    "an inner mass": built(knots=17, support=Support(masses=np.array([0.0, 1.0])), chances=[0.7, 0.1]),
+    "pair": built(JUMP, targets=2),
+}
+
+
+@pytest.mark.parametrize("law", LAWS)
 @given(
     rows=st.integers(0, 70),
     scenarios=st.sampled_from([1, 7, 130, 601, 4999]),
@@ -48,9 +62,8 @@ def fitted_by_site():
     seed=st.integers(0, 2**64 - 1),
 )
 def test_totals_are_the_sums_of_samples_draws(law, rows, scenarios, layered, grouped, seed):
-    model, rng = Predictor(with_shock(fitted(law))), np.random.default_rng(seed)
-    X = simulate(law, rows, seed)[0]
-    scenarios = min(scenarios, 601) if law == "pair" else scenarios
+    model, rng = Predictor(with_shock(LAWS[law])), np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (rows, 1))
     by, weights, groups = rng.integers(0, 3, rows), rng.normal(size=rows), rng.integers(0, 9, rows)
     groups = groups if grouped else None
     layer = {"deductible": rng.normal(size=rows), "limit": 2.5} if layered else {}
@@ -228,3 +241,22 @@ def test_the_commands_give_what_python_does(tmp_path, monkeypatch, capsys):
         == 0
     )
     np.testing.assert_array_equal(np.load("draws.npy"), model.sample(table, 50, 4, groups="site"))
+
+
+def test_a_bootstraps_long_rows_keep_their_shocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("follmer.jobs.work.PIECE_VALUES", 7)
+    boot, table = (
+        Replicates(with_shock(Model.join([built(knots=17)] * 2))),
+        pd.DataFrame({"x0": [0, 1], "g": 5}),
+    )
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    boot.sample_to(tmp_path / "rows.csv", tmp_path / "draws.npy", 30, 0, groups="g")
+    expected = boot.sample(table, 30, 0, groups="g").swapaxes(0, 1).reshape(2, 60)
+    np.testing.assert_array_equal(np.load(tmp_path / "draws.npy"), expected)
+
+
+@pytest.mark.parametrize("change", [{"group_correlation": np.ones(1)}, {"period_correlation": np.zeros(1)}])
+def test_a_file_with_impossible_shocks_is_refused(change, tmp_path):
+    Predictor(replace(built(), **change)).save(tmp_path / "model")
+    with pytest.raises(FollmerError, match="shocks are out of range"):
+        load(tmp_path / "model")

@@ -42,12 +42,7 @@ def backtest(
     if report is not None:
         check_file_output(report, train)
     wanted = comma_separated("--levels", [levels], float)
-    estimator = FollmerRegressor(
-        **vars(training.settings()),
-        categorical=training.categorical,
-        exposure=training.exposure,
-        verbose=terminal.shows_progress(quiet),
-    )
+    estimator = FollmerRegressor(**training.parameters(), verbose=terminal.shows_progress(quiet))
     needed = [*training.target, training.time, *filter(None, [by, training.weight, training.group])]
     table = read_whole(train, encoding, needed, answered_by_row=False, sheet=sheet)
     X, y, weights, groups = split_columns(

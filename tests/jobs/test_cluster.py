@@ -233,3 +233,12 @@ def test_an_unreachable_scheduler_is_one_error(run):
     ):
         with pytest.raises(FollmerError, match=message):
             load("model").sample_to("rows", "out", client=client)
+
+
+def test_totals_on_a_cluster_are_the_local_ones_to_the_bit(cluster, run):
+    line = "totals model rows -n 300 --seed 1 --by region --deductible 1"
+    run(f"{line} --draws-to local.npy")
+    run(f"{line} --draws-to parts.npy --scheduler {cluster.address} --part-rows 170")
+    np.testing.assert_array_equal(np.load("parts.npy"), np.load("local.npy"))
+    assert np.load("local.npy").shape == (ROWS["region"].nunique(), 300)
+    assert "no column" in run(f"{line} --weight nothing --scheduler {cluster.address}", status=1).err

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from follmer import FollmerError
+from follmer import FollmerError, Predictor, load
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.statistics.intervals import calibrate, interval
@@ -94,3 +94,27 @@ def test_conformal_keeps_tied_whole_numbers_inside_and_its_ends_whole(unit):
 def test_refusals(call, message):
     with pytest.raises(FollmerError, match=message):
         call()
+
+
+def test_weighted_calibration_covers_the_weighted_population(tmp_path):
+    """Half the rows have three times the noise, and nine tenths of the weight."""
+    rng = np.random.default_rng(0)
+    noisy = np.arange(4000) % 2
+    y, weights = rng.normal(size=4000) * (1 + 2 * noisy), 1 + 8 * noisy
+
+    def coverage(**more):
+        Predictor(built()).calibrate(np.zeros((4000, 1)), y, **more).save(tmp_path / "model")
+        low, high = load(tmp_path / "model").predict_interval([[0.0]])[0]
+        return np.diff(stats.norm.cdf([[low], [high]], scale=[1, 3]), axis=0)[0] @ [0.1, 0.9]
+
+    assert coverage(sample_weight=weights) == pytest.approx(0.9, abs=0.012)
+    assert coverage() < 0.84
+    assert coverage(sample_weight=np.full(4000, 0.3)) == coverage()
+
+
+def test_a_few_heavy_rows_support_only_low_levels():
+    weights = np.r_[np.ones(5), np.full(95, 1e-6)]
+    model = Predictor(built()).calibrate(np.zeros((100, 1)), np.linspace(-2, 2, 100), weights)
+    model.predict_interval([[0.0]], 0.8)
+    with pytest.raises(FollmerError, match="worth 5 under their weights"):
+        model.predict_interval([[0.0]], 0.9)
