@@ -59,9 +59,21 @@ class DeepBootstrap(Regressor, BaseEstimator, Replicates):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, client: Any = None) -> Self:
-        """With a Dask `client`, or a scheduler's address, its workers train the replicates."""
-        data = self._estimator()._training_set(X, y, sample_weight, None, target_means=False)
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, client: Any = None
+    ) -> Self:
+        """Fit the model, then its replicates.
+
+        Parameters
+        ----------
+        X, y, sample_weight : as for `FollmerRegressor.fit`
+        groups : a column's name, one value a row, or None
+            Rows that share a value, such as a clinic's patients, are not independent. Replicates then have
+            the same dependence, and intervals allow for it.
+        client : a Dask client, a scheduler's address, or None
+            Its workers train the replicates.
+        """
+        data = self._estimator()._training_set(X, y, sample_weight, groups, target_means=False)
         with self._fitting(data, client):
             return self
 

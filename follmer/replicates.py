@@ -1,6 +1,7 @@
 """A fitted bootstrap's methods. Like `Predictor`, it needs neither torch nor scikit-learn."""
 
-from typing import Any, Unpack
+from dataclasses import fields, replace
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -9,8 +10,13 @@ from follmer.engine.modelfile import save_model
 from follmer.engine.options import Options, RunOptions, chosen_options
 from follmer.engine.sampling import DEFAULTS, resolve_seed
 from follmer.predictor import Path, Predictor
+from follmer.statistics import effects
 from follmer.statistics.confidence import PAPER_DRAWS, Confidence, confidence, statistic
+from follmer.statistics.effects import Estimate, PartialDependence
 from follmer.statistics.totals import Totals
+from follmer.tables.by_row import row_weights
+
+Found = TypeVar("Found", bound=Estimate)
 
 
 class Replicates:
@@ -82,6 +88,87 @@ class Replicates:
         found = self.confidence(X, level, method, **more)
         return np.stack([found.lower, found.upper], axis=1)
 
+    def average(
+        self, X: Any, weights: Any = None, level: float = 0.95, **run_options: Unpack[RunOptions]
+    ) -> Estimate:
+        """The mean of the conditional means over the rows of `X`, with its confidence interval.
+
+        It is debiased by a regression of the training residuals, so it differs a little from the mean of
+        `predict(X)`. The interval takes the rows as fixed.
+
+        Parameters
+        ----------
+        X : table
+        weights : a column's name, one number a row, or None
+        level : float
+
+        Examples
+        --------
+        >>> from follmer import DeepBootstrap
+        >>> boot = DeepBootstrap(n_replicates=9, random_state=0).fit(X, y)
+        >>> found = boot.average(X)
+        >>> bool(found.lower < y.mean() < found.upper)
+        True
+        >>> boot.partial_dependence(X, 2, values=[-0.05, 0, 0.05]).estimate.shape
+        (3,)
+        """
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        return self._shaped_parts(
+            effects.average(model, model.encoder.encode(X), _weights(X, weights), level, options)
+        )
+
+    def effect(
+        self,
+        X_treated: Any,
+        X_control: Any,
+        level: float = 0.95,
+        *,
+        weights: Any = None,
+        **run_options: Unpack[RunOptions],
+    ) -> Estimate:
+        """`average(X_treated)` less `average(X_control)`, with its confidence interval. See `average`.
+
+        Parameters
+        ----------
+        X_treated, X_control : tables
+            Usually the same rows, with the treatment set to each of two values.
+        level : float
+        weights : a column's name, one number a row, or None
+            For both tables.
+        """
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        treated, control = model.encoder.encode(X_treated), model.encoder.encode(X_control)
+        shares = _weights(X_treated, weights), _weights(X_control, weights)
+        return self._shaped_parts(effects.effect(model, treated, control, shares, level, options))
+
+    def partial_dependence(
+        self,
+        X: Any,
+        column: str | int,
+        values: Any = None,
+        level: float = 0.95,
+        *,
+        weights: Any = None,
+        **run_options: Unpack[RunOptions],
+    ) -> PartialDependence:
+        """`average(X)` with one column set to each of several values: each part is (values,). See `average`.
+
+        Parameters
+        ----------
+        X : table
+        column : name or position
+        values : sequence or None
+            None takes a category's levels in `X`, or 20 numbers between the 5% and 95% points of the column.
+            The result holds them as `values`.
+        level : float
+            Of each value's own interval.
+        weights : a column's name, one number a row, or None
+        """
+        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        return self._shaped_parts(
+            effects.partial_dependence(model, X, column, values, _weights(X, weights), level, options)
+        )
+
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None, **more: Any) -> np.ndarray:
         """Draws from the fit and then from each replicate: (1 + replicates, rows, n_samples)."""
         return Predictor(self._fitted()).sample(
@@ -105,5 +192,14 @@ class Replicates:
     def _default_options(self) -> Options:
         return DEFAULTS
 
+    def _shaped_parts(self, found: Found) -> Found:
+        return replace(
+            found, **{part.name: self._shaped(vars(found)[part.name])[()] for part in fields(Estimate)}
+        )
+
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values[..., 0] if self.model_.response.flat else values
+
+
+def _weights(X: Any, given: Any) -> np.ndarray | None:
+    return None if given is None else row_weights(X, given, what="weights")

@@ -12,7 +12,9 @@ from follmer.engine.modelfile import model_bytes
 from follmer.statistics.confidence import margins, statistic
 from follmer.tables.training import prepare
 from follmer.train import bootstrap as driver
-from follmer.train.fit import fit_stages
+from follmer.train import crossfit, replicates
+from follmer.train.fit import LOCATION, fit_stages
+from follmer.train.policy import CONDITIONER, REPLICATES
 from follmer.train.replicates import retrain
 from follmer.train.settings import Settings
 
@@ -62,16 +64,20 @@ def test_a_quantile_is_estimated_too(boot, refits):
 
 
 def test_a_band_holds_its_share_of_whole_curves_and_is_wider_than_the_intervals(boot):
-    curves = statistic(boot.model_, boot.model_.encoder.encode(QUERY))[0][1:, :, 0]
-    low, high = boot.confidence_interval(QUERY, 0.8, "band").T
+    curves = statistic(boot.model_, boot.model_.encoder.encode(QUERY), 0.5)[0][1:, :, 0]
+    low, high = boot.confidence_interval(QUERY, 0.8, "band", quantile=0.5).T
     assert ((low <= curves) & (curves <= high)).all(axis=1).mean() >= 0.78
     # Less its allowance for bias, it holds just its share of the curves about their own mean.
     centred, spread = curves - curves.mean(axis=0), curves.std(axis=0)
-    factor = (high - low) / 2 / (np.abs(curves.mean(axis=0) - boot.predict(QUERY)) + spread)
+    factor = (high - low) / 2 / (np.abs(curves.mean(axis=0) - boot.predict(QUERY, quantile=0.5)) + spread)
     np.testing.assert_allclose(factor, factor[0])
-    assert 0.78 <= (np.abs(centred) <= factor * spread).all(axis=1).mean() <= 0.9
+    peaks = [
+        np.abs(own / np.sqrt((np.delete(centred, at, 0) ** 2).mean(0))).max()
+        for at, own in enumerate(centred)
+    ]
+    assert factor[0] == pytest.approx(np.sort(peaks)[31])
     assert (high - low).mean() > 1.1 * np.ptp(
-        boot.confidence_interval(QUERY, 0.8, "symmetric"), axis=1
+        boot.confidence_interval(QUERY, 0.8, "symmetric", quantile=0.5), axis=1
     ).mean()
 
 
@@ -101,7 +107,7 @@ def test_a_replicate_of_a_stack_equals_itself_alone(steps, warm_start):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 2))
     data, settings = prepare(X, np.sin(3 * X[:, 0]) + 0.01 * rng.normal(size=300)), Settings(max_steps=steps)
-    fit = fit_stages(data, settings, 0)
+    fit = fit_stages(data, settings, 0, for_bootstrap=True)
     stack, alone = (
         retrain(fit, data, settings, 0, numbers, warm_start).model for numbers in ([1, 2, 3], [3])
     )
@@ -139,10 +145,13 @@ def test_an_interrupted_run_resumes_with_the_same_result(tmp_path, monkeypatch, 
 
 def test_a_replicate_whose_training_blows_up_is_flagged():
     data, settings = prepare(*line(200)), Settings(max_steps=60)
-    fit = fit_stages(data, settings, 0)
-    wild = replace(fit.location, trained=replace(fit.location.trained, rounds=[(range(60), 1e3)]))
+    fit = fit_stages(data, settings, 0, for_bootstrap=True)
+    stage = fit.stages[LOCATION]
+    wild = replace(stage, trained=replace(stage.trained, rounds=[(range(60), 1e3)]))
     assert not retrain(fit, data, settings, 0, [1, 2], False).diverged.any()
-    assert retrain(replace(fit, location=wild), data, settings, 0, [1, 2], False).diverged.all()
+    assert retrain(
+        replace(fit, stages=fit.stages | {LOCATION: wild}), data, settings, 0, [1, 2], False
+    ).diverged.all()
 
 
 def test_diverged_replicates_are_retried_then_left_out_and_reported(monkeypatch):
@@ -173,18 +182,45 @@ def test_rare_categories_get_wider_intervals_and_bounds_hold():
 
 def test_the_papers_procedure_takes_monte_carlo_means_and_reflects():
     boot = quick(9, 800, procedure="paper").fit(*line(2000))
-    model, found = boot.model_, boot.confidence(QUERY, 0.8, n_samples=400)
-    assert (model.objective, model.location_scale, model.solver.name) == ("score", None, "exponential")
+    model, found = boot.model_, boot.confidence(QUERY, 0.8, n_samples=40)
+    assert (model.objective, model.conditioner.ensembles, model.solver.name) == ("score", (), "exponential")
     assert model.solver.table[:, 5].all()  # no closing step
-    means = boot.sample(QUERY, 400, 0).mean(axis=2)
-    np.testing.assert_allclose(found.estimate, means[0], atol=1e-9)
+    means = statistic(model, model.encoder.encode(QUERY), draws=40)[0][..., 0]
     np.testing.assert_allclose(
         [found.lower, found.upper], [2 * means[0] - means[1:].max(0), 2 * means[0] - means[1:].min(0)]
     )
-    np.testing.assert_allclose(found.monte_carlo_error, 1.1 / 20, rtol=0.25)
+    # Opposite noise leaves the mean of the draws as it is, and takes away most of its error.
+    plain = boot.predictor_.sample(QUERY, 4000, 0).mean(axis=1)
+    assert np.abs(found.estimate - plain).mean() < 0.04
+    again = [boot.predict(QUERY[::8], n_samples=40, random_state=seed) for seed in range(20)]
+    assert 0.5 < np.std(again, axis=0).mean() / found.monte_carlo_error[::8].mean() < 2
     assert np.abs(found.estimate - 2 * QUERY[:, 0]).mean() < 0.2
     median = boot.confidence(QUERY, 0.8, quantile=0.5, n_samples=400)
     assert np.median(median.monte_carlo_error) == pytest.approx(1.25 * 1.1 / 20, rel=0.25)
+
+
+def test_warm_replicates_move_as_fresh_ones_do_on_the_large_table_paths(monkeypatch):
+    """The policy is scaled down, so that 4,000 rows get a relaxed fit, and warm starts counted in passes."""
+    monkeypatch.setattr(replicates, "REPLICATES", replace(REPLICATES, warm_steps=1, warm_passes=8))
+    monkeypatch.setattr(
+        crossfit, "CONDITIONER", replace(CONDITIONER, relaxed_steps=(1, 3000), hidden=(32, 32))
+    )
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (4000, 2))
+    y = np.sin(4 * X[:, 0]) + X[:, 1] ** 2 + 0.3 * rng.normal(size=4000)
+    data, settings = prepare(X, y), Settings(max_steps=500, threads=1)
+    fit = fit_stages(data, settings, 0, for_bootstrap=True)
+    stage = fit.stages[LOCATION]
+    assert stage.relaxation
+
+    for own in (fit, replace(fit, stages=fit.stages | {LOCATION: replace(stage, relaxation=())})):
+        warm, fresh = (retrain(own, data, settings, 0, [1, 2, 3, 4, 5], each).model for each in (True, False))
+        for quantile in (None, 0.9):
+            first, second = (statistic(each, data.features[:300], quantile)[0] for each in (warm, fresh))
+            first, second = first - first.mean(axis=0), second - second.mean(axis=0)
+            assert 0.75 < first.std() / second.std() < 1.3
+            # They were given the same responses. The luck of their starting weights alone would not agree.
+            assert np.corrcoef(first.ravel(), second.ravel())[0, 1] > 0.6
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -199,13 +235,13 @@ def test_a_table_with_no_signal_still_shows_its_error(seed):
 def test_calibrating_the_fit_lasts():
     boot, (X, y) = quick(2).fit(*line(200)), line(100, seed=1)
     boot.predictor_.calibrate(X, y + 10)
-    assert (np.ptp(boot.predictor_.predict_interval(X), axis=1) > 15).all()
+    assert (boot.predictor_.predict_interval(X)[:, 1] >= y + 10).mean() >= 0.9
 
 
 def test_a_replicate_with_exploding_tails_is_dropped_and_ordinary_ones_are_not(boot):
-    replicates = {number: boot.model_.select(number) for number in range(1, 40)}
-    field = replicates[7].field
+    models = {number: boot.model_.select(number) for number in range(1, 40)}
+    field = models[7].field
     wild = replace(field, biases=(*field.biases[:-1], field.biases[-1] + 3))
-    replicates[7] = replace(replicates[7], field=wild)
-    kept = driver.without_outliers(boot.model_.fitted(), replicates, boot.model_.encoder.encode(QUERY))
-    assert set(replicates) - set(kept) == {7}
+    models[7] = replace(models[7], field=wild)
+    kept = driver.without_outliers(boot.model_.fitted(), models, boot.model_.encoder.encode(QUERY))
+    assert set(models) - set(kept) == {7}

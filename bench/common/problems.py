@@ -78,20 +78,16 @@ SHAPES: dict[str, Callable[[int, np.random.Generator], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Regression:
-    """`y = mean(X) + noise`, for confidence intervals. `mean` takes the features as (columns, rows)."""
+    """`y = mean(X)` + standard normal noise. `mean` takes the features as (columns, rows)."""
 
     columns: int
     uniform: bool  # the features are uniform on [0, 1], or else standard normal
     mean: Callable[[np.ndarray], np.ndarray]
-    noise: Callable[[np.ndarray, np.random.Generator], np.ndarray] = lambda x, rng: rng.normal(
-        size=x.shape[1]
-    )
 
     def draw(self, rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """X, y and the true mean."""
         X = rng.random((rows, self.columns)) if self.uniform else rng.normal(size=(rows, self.columns))
-        y = self.mean(X.T) + self.noise(X.T, rng)
-        return X, y.round(9), self.mean(X.T)  # rounding leaves a count whole
+        return X, self.mean(X.T) + rng.normal(size=rows), self.mean(X.T)
 
 
 _LINEAR = np.random.default_rng(0).uniform(-1, 1, 11)
@@ -117,32 +113,4 @@ BOOTSTRAP_PROBLEMS = {
     "10-D (I)": Regression(10, False, lambda x: _LINEAR[:10] @ x + _LINEAR[10]),
     "10-D (II)": Regression(10, True, _ten_two),
     "10-D (III)": Regression(10, False, _ten_three),
-}
-
-
-def _spreading_noise(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return (0.2 + x[0]) * rng.normal(size=x.shape[1])
-
-
-def _skewed_noise(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return rng.gamma(2.0, 0.5, x.shape[1]) - 1
-
-
-# Smaller problems, with noise that is not Gaussian or not even.
-COVERAGE_PROBLEMS = {
-    "heteroscedastic": Regression(3, True, lambda x: np.sin(5 * x[0]) + 2 * x[1] * x[2], _spreading_noise),
-    "skewed": Regression(4, False, lambda x: x[0] + np.tanh(2 * x[1]) + 0.3 * x[2] ** 2, _skewed_noise),
-    "heavy-tailed": Regression(
-        2,
-        True,
-        lambda x: 3 * np.exp(-8 * ((x - 0.5) ** 2).sum(axis=0)),
-        lambda x, rng: 0.5 * rng.standard_t(4, x.shape[1]),
-    ),
-    "faint": Regression(3, False, lambda x: 0.05 * x[0]),
-    "counts": Regression(
-        3,
-        True,
-        lambda x: np.exp(1 + x[0] - x[1] ** 2),
-        lambda x, rng: rng.poisson(m := np.exp(1 + x[0] - x[1] ** 2)) - m,
-    ),
 }

@@ -23,6 +23,7 @@ COMMANDS = (
     "calibrate",
     "bootstrap",
     "confidence",
+    "effect",
     "distill",
     "export",
     "bench",

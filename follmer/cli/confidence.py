@@ -35,10 +35,12 @@ from follmer.tables.notices import Notices
 from follmer.tables.training import select
 from follmer.tables.writer import check_table_output, open_output
 
+Level = Annotated[float, Option(metavar="LEVEL", help="The intervals' confidence.")]
+
 
 @dataclass(frozen=True)
 class ConfidenceOptions:
-    level: Annotated[float, Option(metavar="LEVEL", help="The intervals' confidence.")] = 0.95
+    level: Level = 0.95
     method: Annotated[
         str,
         Option(
@@ -92,12 +94,17 @@ def confidence(
 ) -> None:
     """Give confidence intervals for new rows, from the replicates that `bootstrap --save` kept."""
     asking.check_paths(output, [path, conditions])
-    options, model = running.options(), load_model(path)
-    if model.kind != "bootstrap":
-        raise FollmerError(f"{path} is a single fit; `follmer bootstrap --save` makes one with replicates")
+    options, model = running.options(), load_bootstrap(path)
     rows = read_whole(conditions, encoding, asking.keep or (), model.encoder.used, sheet=sheet)
     asking.check(model.encoder, rows, model.replicates - 1, is_stochastic(model, options))
     answer(model, rows, asking, options, output, quiet)
+
+
+def load_bootstrap(path: str) -> Model:
+    model = load_model(path)
+    if model.kind != "bootstrap":
+        raise FollmerError(f"{path} is a single fit; `follmer bootstrap --save` makes one with replicates")
+    return model
 
 
 def answer(

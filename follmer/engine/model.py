@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from follmer.engine.conditioner import Combine, Conditioner, Ensemble, combined_network
+from follmer.engine.debiasing import Debiasing
 from follmer.engine.response import Response
 from follmer.kernels.law_spec import Curve
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network
@@ -87,6 +88,7 @@ class Model(AnyModel):
     # and those of one period. None without groups, and without a time column. See `shocks.py`.
     group_correlation: np.ndarray | None = None
     period_correlation: np.ndarray | None = None
+    debiasing: Debiasing | None = None  # a bootstrap's, from format 2 on, but not under the paper's procedure
 
     @cached_property
     def replicates(self) -> int:
@@ -107,7 +109,7 @@ class Model(AnyModel):
 
     def fitted(self) -> "Model":
         """The fit to the real data: replicate 0 of a bootstrap, and any other model itself."""
-        return replace(self.select(0), kind="flow") if self.kind == "bootstrap" else self
+        return replace(self.select(0), kind="flow", debiasing=None) if self.kind == "bootstrap" else self
 
     def select(self, replicate: int) -> "Model":
         return Model.combined([self], lambda arrays: arrays[0][replicate : replicate + 1])
@@ -134,8 +136,12 @@ class Model(AnyModel):
             curves = [getattr(part, name) for part in parts]
             return curves[0] and Curve(combine([each.values for each in curves]), curves[0].reach)
 
+        if (debiasing := parts[0].debiasing) is not None:
+            own = [part.debiasing.coefficients for part in parts if part.debiasing]
+            debiasing = replace(debiasing, coefficients=combine(own))
         return replace(
             parts[0],
+            debiasing=debiasing,
             conditioner=Conditioner.combined([part.conditioner for part in parts], combine),
             field=combined_network([part.field for part in parts], 1, combine),
             residuals=curve("residuals"),

@@ -19,6 +19,7 @@ from follmer.engine.container import (
     under,
     unpacked,
 )
+from follmer.engine.debiasing import debiasing_arrays, read_debiasing
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.migration import from_format_1
 from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Knots, Model, Solver
@@ -84,6 +85,8 @@ def model_bytes(model: Model) -> bytes:
     arrays |= {name: array for name, array in optional.items() if array is not None}
     if model.feature_summary is not None:
         arrays |= _named("outline", model.feature_summary)
+    if model.debiasing is not None:
+        arrays |= prefixed("debiasing", debiasing_arrays(model.debiasing))
     return packed(description, arrays)
 
 
@@ -309,4 +312,5 @@ def _build(description: Description, arrays: Arrays) -> Model:
         margins=_curve(arrays, "margins", field) if "margins.values" in arrays else None,
         feature_summary=feature_summary,
         **_calibration_and_shocks(arrays, targets, encoder),
+        debiasing=read_debiasing(under("debiasing", arrays), field.members, encoder.width, targets),
     )

@@ -5,20 +5,24 @@ They are not prediction intervals, which say where a new response falls and neve
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
+from follmer.engine.debiasing import headroom
 from follmer.engine.laws import is_stochastic, rows_per_chunk
-from follmer.engine.limits import draw_count, one_of
+from follmer.engine.limits import draw_count, one_of, require_memory
 from follmer.engine.model import Model
-from follmer.engine.options import Options
-from follmer.engine.sampling import DEFAULTS, moments, sample
+from follmer.engine.options import Options, table_for
+from follmer.engine.sampling import DEFAULTS, sample
 from follmer.errors import FollmerError
+from follmer.kernels.sampling_spec import noisy_steps
 from follmer.statistics import summaries
 from follmer.statistics.intervals import conformal_rank, one_level, order_statistic
 
 METHODS = ("auto", "bias-aware", "symmetric", "percentile", "reflected", "band")
 PAPER_DRAWS = 2000
+_NOISE_VALUES = 1 << 22  # in one call's noise for the solver's steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,14 @@ def supported_level(level: float, method: str, replicates: int) -> float:
     return level
 
 
+def student_multiplier(model: Model, level: float, replicates: float = math.inf) -> float:
+    """Student's t for a standard error that rests on this many replicates, and on the table's groups."""
+    from scipy.special import stdtrit
+
+    groups = math.inf if model.debiasing is None else model.debiasing.groups
+    return float(stdtrit(1 / (1 / replicates + 1 / max(groups - 1, 1) + 1e-9), (1 + level) / 2))
+
+
 def statistic(
     model: Model,
     features: np.ndarray,
@@ -70,8 +82,7 @@ def statistic(
             values = summaries.quantiles(model, features, one_level(quantile), options)[:, :, 0]
         return values, np.zeros_like(values)
     if quantile is None:
-        found = moments(model, features, draws, seed, options, first_row=first_row)
-        return found[..., 0], np.sqrt(found[..., 1] / max(draws - 1, 1))
+        return _antithetic_means(model, features, draw_count(draws), seed, options)
     # The levels one standard error either side of the quantile's bracket its Monte Carlo error.
     level, draws = one_level(quantile), draw_count(draws)
     levels = (level + np.array([-1, 0, 1]) * math.sqrt(level * (1 - level) / draws)).clip(0, 1)
@@ -90,6 +101,31 @@ def statistic(
     return values, (above - below) / 2
 
 
+def _antithetic_means(
+    model: Model, features: np.ndarray, draws: int, seed: int, options: Options
+) -> tuple[np.ndarray, np.ndarray]:
+    """Means of pairs of draws from opposite noise, which all rows and replicates share, and their errors.
+
+    The paper takes as many draws as training rows. With fewer plain ones, the reflected interval would double
+    the estimate's Monte Carlo error, and cover too little.
+    """
+    pairs, steps = -(-draws // 2), noisy_steps(table_for(model, options))
+    require_memory(2 * pairs * (1 + steps) * model.targets)
+    noise = np.random.default_rng(seed).standard_normal((1 + steps, 1, pairs, model.targets), np.float32)
+    noise, size = np.concatenate([noise, -noise], axis=2), max(1, _NOISE_VALUES // (2 * noise.size))
+    means, errors = np.empty((2, model.replicates, len(features), model.targets))
+    for replicate in range(model.replicates):
+        own = model.select(replicate)
+        for start in range(0, len(features), size):
+            rows = features[start : start + size]
+            shared = np.broadcast_to(noise, (1 + steps, len(rows), *noise.shape[2:]))
+            drawn = sample(own, rows, 2 * pairs, 0, options, noise=shared[0], step_noise=shared[1:])[0]
+            paired = (drawn[:, :pairs] + drawn[:, pairs:]) / 2
+            means[replicate, start : start + size] = paired.mean(axis=1)
+            errors[replicate, start : start + size] = paired.std(axis=1) / math.sqrt(max(pairs - 1, 1))
+    return means, errors
+
+
 def confidence(
     model: Model,
     features: np.ndarray,
@@ -104,19 +140,29 @@ def confidence(
     count = model.replicates - 1
     method = chosen_method(method, is_stochastic(model, options))
     level = supported_level(level, method, count)
-    estimate, error, below, above, noise = np.empty((5, len(features), model.targets))
+    estimate, error, below, above, noise, bias = np.zeros((6, len(features), model.targets))
     peaks, size = np.zeros((count, model.targets)), rows_per_chunk(model, 8)
     for start in range(0, len(features), size):
         rows = slice(start, start + size)
         values, monte_carlo = statistic(model, features[rows], quantile, options, draws, seed, start)
         departures = values[1:] - values[0]
         estimate[rows], error[rows], noise[rows] = values[0], departures.std(axis=0, ddof=1), monte_carlo[0]
+        if method == "band" and quantile is None and model.debiasing is not None:
+            # A band fails where the fit's bias is local. Replicates of the fit cannot show that, but its
+            # residuals can, so the band is the debiased mean's, stretched to hold the estimate's too.
+            corrections = model.debiasing.basis(features[rows]) @ model.debiasing.coefficients
+            corrections *= headroom(model.response, values[0])
+            bias[rows], departures = -corrections[0], departures + corrections[1:]
         below[rows], above[rows] = margins(departures, level, method)
         if method == "band":
             peaks = np.maximum(peaks, band_peaks(departures))
     factor = order_statistic(peaks, level) if method == "band" else 1
+    # Replicates take the groups' share of the variance as known, though few groups leave it uncertain.
+    if model.debiasing is not None and math.isfinite(model.debiasing.groups):
+        factor = factor * student_multiplier(model, level) / NormalDist().inv_cdf((1 + level) / 2)
     bounds = model.response.lower, model.response.upper
-    lower, upper = (estimate - factor * below).clip(*bounds), (estimate + factor * above).clip(*bounds)
+    lower = (estimate - factor * below - np.maximum(bias, 0)).clip(*bounds)
+    upper = (estimate + factor * above - np.minimum(bias, 0)).clip(*bounds)
     return Confidence(estimate, error, lower, upper, noise)
 
 

@@ -37,7 +37,7 @@ def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.
 
     def work(laws: RowLaws, rows: slice) -> np.ndarray:
         if model.targets == 1:
-            return _mean(laws)[..., None]
+            return law_means(laws)[..., None]
         draws = fixed_draws(laws, MEAN_DRAWS)
         return draws.mean(axis=-1).clip(draws.min(axis=-1), draws.max(axis=-1))  # a constant stays exact
 
@@ -46,7 +46,8 @@ def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.
     )
 
 
-def _mean(row_laws: RowLaws) -> np.ndarray:
+def law_means(row_laws: RowLaws) -> np.ndarray:
+    """Of one target: (replicates, rows)."""
     laws, threads = row_laws.marginal(), row_laws.options.threads
     if len(values := laws.support.values):
         body = np.full(laws.shape, values[0])

@@ -5,23 +5,27 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from follmer.engine.backends import get_sampler
+from follmer.engine.debiasing import Debiasing
 from follmer.engine.laws import states
 from follmer.engine.limits import one_of, whole_number
-from follmer.engine.model import Model, Solver
+from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.cpu.threads import available_threads
 from follmer.phrases import counted
 from follmer.progress import Progress, silent
 from follmer.tables.training import TrainingSet
 from follmer.train.checkpoint import Checkpoint
+from follmer.train.clusters import effective_groups, learn_random_effects
+from follmer.train.debiasing import residual_regression
 from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import training_backend
+from follmer.train.paper import paper_fit
 from follmer.train.replicates import Retrained, retrain
 from follmer.train.response import without_slips
 from follmer.train.settings import Settings
@@ -29,7 +33,6 @@ from follmer.workers import IN_TURN, Workers
 
 PROCEDURES = ("default", "paper")
 MAX_REPLICATES = 100_000
-PAPER_STEPS = 48  # of the exponential integrator; its truncation is then 1/50
 
 _ATTEMPTS = 3  # a retry takes the replicate's number plus a multiple of MAX_REPLICATES
 _PROBE_ROWS, _PROBE_NOISE = 256, np.array([-3.5, 0, 3.5], np.float32)
@@ -58,24 +61,33 @@ def bootstrap_model(
     workers: Workers = IN_TURN,
 ) -> Model:
     """`data` must be prepared without target means. Replicate 0 of the result is the fit to it."""
-    if data.groups is not None:
-        raise FollmerError(
-            "the bootstrap draws every row's response independently, so with groups of related rows its "
-            "intervals would be too narrow; reduce each group to one row first"
-        )
     data, paper = without_slips(data), plan.procedure == "paper"
-    first = _paper_fit if paper else partial(fit_stages, for_bootstrap=True)
+    if paper and data.groups is not None:
+        raise FollmerError(
+            "the paper's procedure draws every row's response independently, so with groups of related rows "
+            "its intervals would be too narrow; use the default procedure"
+        )
+    first = paper_fit if paper else partial(fit_stages, for_bootstrap=True)
     if settings.backend == "triton" and workers is not IN_TURN:  # the client need not have a GPU
         ((_, fit),) = workers.map(operator.call, partial(first, data, settings), [seed])
     else:
         fit = first(data, settings, seed, progress)
+    regression = random_effects = None
+    if not paper:
+        options = Options(backend="cpu", threads=settings.threads)
+        regression = residual_regression(fit.model, data, options, seed)
+        coefficients = regression.coefficients(data.features, data.targets[None])
+        debiasing = Debiasing(regression.basis, coefficients, effective_groups(data))
+        fit = replace(fit, model=replace(fit.model, debiasing=debiasing))
+        if data.groups is not None:
+            random_effects = learn_random_effects(fit, data, data.groups, options)
     warm_start = plan.warm_start and not paper
     settings = replace(settings, threads=workers.threads(settings.threads))
     # Back ends round differently, so one serves all groups, however few replicates the last one holds.
     folds = max((ensemble.folds for ensemble in fit.model.conditioner.ensembles), default=1)
     ((_, backend),) = workers.map(training_backend, settings, [plan.replicates * folds])
     settings = replace(settings, backend=backend)
-    shared = fit, data, settings, seed, warm_start
+    shared = fit, data, settings, seed, warm_start, regression, random_effects
     checkpoint = Checkpoint(plan.checkpoint, fit.model, f"{warm_start} {settings.backend}")
     # Each replicate goes straight to its place in the result, so that its weights are held once.
     model = Model.join([fit.model] * (1 + plan.replicates))
@@ -114,9 +126,9 @@ def bootstrap_model(
     return replace(model, record=model.record | {"bootstrap": summary})
 
 
-def _retrain_group(shared: tuple[Fit, TrainingSet, Settings, int, bool], numbers: list[int]) -> Retrained:
-    fit, data, settings, seed, warm_start = shared
-    return retrain(fit, data, settings, seed, numbers, warm_start)
+def _retrain_group(shared: tuple[Any, ...], numbers: list[int]) -> Retrained:
+    fit, data, settings, seed, *rest = shared
+    return retrain(fit, data, settings, seed, numbers, *rest)
 
 
 def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.ndarray) -> dict[int, Model]:
@@ -149,16 +161,6 @@ def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.n
     )
     near = (distances <= _OUTLIER * np.median(distances, axis=0)).all(axis=(1, 2))
     return {number: model for (number, model), kept in zip(replicates.items(), near, strict=True) if kept}
-
-
-def _paper_fit(data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent) -> Fit:
-    """Algorithm 1 as printed: a plain ReLU score network, and the exponential integrator with no closing."""
-    plain = replace(settings, objective="score", location_scale=False, discrete=False, bounds=None)
-    fit = fit_stages(data, plain, seed, progress, for_bootstrap=True)
-    table = solver_table("exponential", PAPER_STEPS, False, fit.model.time_range)
-    return replace(
-        fit, model=replace(fit.model, solver=Solver("exponential", PAPER_STEPS, table, False, 0.0))
-    )
 
 
 def _group_size(fit: Fit, data: TrainingSet, settings: Settings) -> int:

@@ -1,5 +1,6 @@
 """From a prepared table to a fitted model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,6 +28,7 @@ from follmer.train.stages import examples_of, learn_stages
 from follmer.train.steps import choose_solver
 
 EVENTS, LOCATION, FIELD = "point masses", "location and scale", "field"
+FieldTrainer = Callable[[Examples, np.ndarray, Settings, Progress], Stage]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,7 @@ class _Search:
     settings: Settings
     progress: Progress
     undersmooth: bool
+    train_field: FieldTrainer
     stages: dict[str, Stage] = field(default_factory=dict)
 
     def events(self, task: Task) -> CrossFit:
@@ -67,7 +70,7 @@ class _Search:
         return link.response, (link.task, crossed)
 
     def field(self, examples: Examples, conditions: np.ndarray) -> Network:
-        self.stages[FIELD] = fit_field(examples, conditions, self.settings, self.progress)
+        self.stages[FIELD] = self.train_field(examples, conditions, self.settings, self.progress)
         return self.stages[FIELD].trained.network
 
 
@@ -76,12 +79,17 @@ def fit_model(data: TrainingSet, settings: Settings, seed: int, progress: Progre
 
 
 def fit_stages(
-    data: TrainingSet, settings: Settings, seed: int, progress: Progress = silent, for_bootstrap: bool = False
+    data: TrainingSet,
+    settings: Settings,
+    seed: int,
+    progress: Progress = silent,
+    for_bootstrap: bool = False,
+    train_field: FieldTrainer = fit_field,
 ) -> Fit:
     """A fit `for_bootstrap` leans towards less bias, and takes no shortcut that its replicates could not."""
     data = without_slips(data)
     examples, candidates = examples_of(data, seed), learn_supports(data, settings)
-    search = _Search(data, candidates, settings, progress, for_bootstrap)
+    search = _Search(data, candidates, settings, progress, for_bootstrap, train_field)
     supports, threads = [own[0] for own in candidates], settings.threads
     learnt = learn_stages(examples, data.targets[None], supports, data.encoder.exposure, search, threads)
 

@@ -68,9 +68,6 @@ class Regularisation:
     bins: int = 0  # the most ramps that a column gets
     least_rows: int = 0  # a smaller table could not tell it from the others
     unconditional: bool = False  # the network is given no inputs
-    # A bootstrap's warm start: its rate over the fit's, and the least share of the lasso that it keeps.
-    warm_rate: float = 2.25
-    warm_lasso: float = 0.5
 
 
 @dataclass(frozen=True)
@@ -95,9 +92,7 @@ class ConditionerPolicy:
         Regularisation("smooth", decay=1.5),
         Regularisation("sparse", decay=0.1, lasso=0.7),
         Regularisation("exact", decay=0.03),
-        Regularisation(
-            "coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000, warm_rate=1.5, warm_lasso=1.0
-        ),
+        Regularisation("coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000),
         Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128),
         Regularisation("ramps", decay=0.15, bins=128),
     )
@@ -212,6 +207,51 @@ class ShockPolicy:
     extreme: float = 1e-5  # probabilities are held this far from 0 and 1, so that no outlier decides alone
 
 
+@dataclass(frozen=True)
+class ReplicatePolicy:
+    """Retraining a bootstrap's replicates."""
+
+    warm_steps: int = 400  # a warm start takes these or `warm_passes`, whichever is longer
+    warm_passes: int = 2
+    # A warm start k times shorter than the fit has k^rate_power times its rate, and its penalties over
+    # k^penalty_power. These give warm replicates the spread of fresh ones.
+    rate_power: float = 0.25
+    penalty_power: float = 0.5
+    checked_rows: int = 256  # held out for each member, only to notice divergence
+    diverged: float = 10.0  # a replicate's loss on its own data, over the fit's loss on the same
+    tail_draws: int = 1 << 14  # a replicate's tails need not be measured as finely as the fit's
+
+
+@dataclass(frozen=True)
+class DebiasingPolicy:
+    """The regression of a bootstrap's residuals. Each term removes some bias, and adds some variance."""
+
+    linear_terms: int = 1000
+    curved_terms: int = 256  # of splines, and as many again of products
+    rows_a_term: int = 15  # for each of those two kinds
+    bins: int = 16  # a spline has half the cube root of the rows, up to this
+    interacting_columns: int = 16  # also those that may have a slope in each group
+    least_share: float = 0.05  # of the rarer of a column's two values, for it to rank as a treatment
+    # Ridge penalties, in independent observations. They matter only where a term is nearly collinear.
+    linear_penalty: float = 0.25
+    curved_penalty: float = 2.0
+    probed_rows: int = 4096
+    pairs: int = 16  # of draws, behind a mean of several targets
+
+
+@dataclass(frozen=True)
+class PaperPolicy:
+    """What the Deep Bootstrap paper leaves open."""
+
+    # The solver's steps, times √rows. It stops a step short of the data, which shrinks every mean by as much.
+    solver_steps: float = 1 / 3
+    least_solver_steps: int = 48
+    passes: int = 80
+    steps: tuple[int, int] = (3000, 100_000)
+    round_steps: int = 100
+    slack: float = 5e-3  # the last gains in the mean are too small for the held-out loss to show
+
+
 SUPPORT = SupportPolicy()
 SHOCKS = ShockPolicy()
 TAILS = TailPolicy()
@@ -219,3 +259,6 @@ CONDITIONER = ConditionerPolicy()
 STOPPING = StoppingPolicy()
 SOLVER = SolverPolicy()
 SHORTCUTS = ShortcutPolicy()
+REPLICATES = ReplicatePolicy()
+DEBIASING = DebiasingPolicy()
+PAPER = PaperPolicy()

@@ -18,22 +18,20 @@ from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 from follmer.tables.training import TrainingSet
 from follmer.train.calibration import balanced, with_fitted_tails
+from follmer.train.clusters import RandomEffects
 from follmer.train.crossfit import CrossFit, Task, cross_fit, steps_a_pass, unpenalised
+from follmer.train.debiasing import ResidualRegression
 from follmer.train.examples import Examples
 from follmer.train.field import field_members, field_problem, with_inputs
 from follmer.train.fit import EVENTS, FIELD, LOCATION, Fit
 from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, replay_schedule
+from follmer.train.policy import REPLICATES
 from follmer.train.regularisation import Stage
 from follmer.train.response import Outcomes, latent_examples
 from follmer.train.settings import Settings
 from follmer.train.stages import examples_of, learn_stages
 
-_TAIL_DRAWS = 1 << 14  # a replicate's tails need not be measured as finely as the fit's
-_CHECKED_ROWS = 256  # held out for each member, only to notice divergence
-_DIVERGED = 10.0  # a replicate's loss on its own data, over the fit's loss on the same
-_WARM_STEPS, _WARM_PASSES = 400, 2  # a warm start takes whichever is longer
-_WARM_FIELD_RATE = 0.3  # relative to the fit's
-_RELAXED_BOOST = 1.5  # a relaxed fit had no penalties, so the data moved more of its weights
+Phase = tuple[TrainingProblem, list[Round]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +47,21 @@ def retrain(
     seed: int,
     numbers: list[int],
     warm_start: bool,
+    regression: ResidualRegression | None = None,
+    random_effects: RandomEffects | None = None,
 ) -> Retrained:
     """The replicates with these numbers, which count from 1."""
     model, options = fit.model, Options(backend=settings.backend, threads=settings.threads)
     if EVENTS in fit.stages and len(numbers) > 1:  # each has its own rows on the masses
-        parts = [retrain(fit, data, settings, seed, [number], warm_start) for number in numbers]
+        parts = [
+            retrain(fit, data, settings, seed, [number], warm_start, regression, random_effects)
+            for number in numbers
+        ]
         return Retrained(
             Model.join([part.model for part in parts]), np.concatenate([part.diverged for part in parts])
         )
     laws = RowLaws.of(model, data.features, options)
-    drawn = np.stack([_responses(laws, seed, number) for number in numbers])
+    drawn = np.stack([_responses(laws, seed, number, random_effects) for number in numbers])
     examples, repeat = (
         examples_of(data, seed, numbers),
         _Repeat(fit, settings, warm_start, np.zeros(len(numbers), bool)),
@@ -71,13 +74,19 @@ def retrain(
         model = replace(
             model, kind="bootstrap", conditioner=conditioner, field=learnt.field, residuals=learnt.residuals
         )
-        model = with_fitted_tails(model, learnt.laws, examples, settings.threads, _TAIL_DRAWS)
+        model = with_fitted_tails(model, learnt.laws, examples, settings.threads, REPLICATES.tail_draws)
         model = model if repeat.diverged.any() else balanced(model, examples, drawn[0], settings.threads)
+        if regression is not None and model.debiasing is not None:
+            coefficients = regression.retrained(data.features, drawn, model, options)
+            model = replace(model, debiasing=replace(model.debiasing, coefficients=coefficients))
+            repeat.diverged[:] |= ~np.isfinite(coefficients).all(axis=(1, 2))
     return Retrained(model, repeat.diverged)
 
 
-def _responses(laws: RowLaws, seed: int, number: int) -> np.ndarray:
+def _responses(laws: RowLaws, seed: int, number: int, random_effects: RandomEffects | None) -> np.ndarray:
     """Draw `number` at every training row: (rows, targets)."""
+    if random_effects is not None:
+        return laws.at(random_effects.noise(seed, number)[None, :, None])[0, :, 0]
     out = np.empty((1, len(laws.rows.features), 1, laws.model.targets))
     laws.draw(Counters(stream_keys(seed, Stream.BOOTSTRAP_DATA, 0), first_draw=number), out)
     return out[0, :, 0]
@@ -130,41 +139,35 @@ def _repeat(
     stage: Stage, problem: TrainingProblem, members: list[Member], settings: Settings, warm_start: bool
 ) -> tuple[Network, np.ndarray]:
     """The stage's stack for each data set, and which of them diverged."""
-    fitted, rounds = stage.trained.network, stage.trained.rounds
-    members = [replace(member, held_rows=member.held_rows[:_CHECKED_ROWS]) for member in members]
+    fitted = stage.trained.network
+    members = [replace(member, held_rows=member.held_rows[: REPLICATES.checked_rows]) for member in members]
     # Drawing the fitted folds with replacement brings in the luck of their starting weights.
     start = fitted.select(np.array([member.key % fitted.members for member in members]))
     expected = replay_schedule(problem, members, start, [NO_STEPS], settings)[1]
 
-    a_pass = steps_a_pass(problem)
-    warm_steps = max(_WARM_STEPS, int(_WARM_PASSES * a_pass))
-    if warm_start and rounds[-1][0].stop > warm_steps:
-        runs = [_warm_run(stage, problem, warm_steps, warm_steps / a_pass)]
+    phases = [(problem, stage.trained.rounds)]
+    if stage.relaxation:
+        phases.append((unpenalised(problem), list(stage.relaxation)))
+    if warm_start and (shortened := _warm_phase(phases)):
+        phases = [shortened]
     else:
         start = fresh_network(members, problem.layer_sizes(fitted.hidden), len(problem.ramps))
-        runs = [(problem, rounds)] + [(unpenalised(problem), list(stage.relaxation))] * bool(stage.relaxation)
-    for taught, own_rounds in runs:
-        start, losses = replay_schedule(taught, members, start, own_rounds, settings)
+    for taught, rounds in phases:
+        start, losses = replay_schedule(taught, members, start, rounds, settings)
     found, usual = (loss.reshape(-1, fitted.members).mean(axis=1) for loss in (losses, expected))
-    return start, ~(found <= _DIVERGED * usual)
+    return start, ~(found <= REPLICATES.diverged * usual)
 
 
-def _warm_run(
-    stage: Stage, problem: TrainingProblem, steps: int, passes: float
-) -> tuple[TrainingProblem, list[Round]]:
-    """The location's rate is high enough to shake the weights loose from the real data."""
-    regularisation, (_, rate) = stage.regularisation, stage.trained.rounds[0]
-    if problem.loss == Loss.FIELD:
-        rate *= _WARM_FIELD_RATE
-    elif stage.relaxation:
-        problem, rate = unpenalised(problem), rate * regularisation.warm_rate * _RELAXED_BOOST
-    else:
-        # A run of very few passes cannot overfit. There the full penalties would pin down weights that
-        # other data would have moved, and the intervals would come out too narrow.
-        kept = max(0.0, 1 - _WARM_PASSES / passes)
-        lasso = problem.lasso * (regularisation.warm_lasso + (1 - regularisation.warm_lasso) * kept)
-        problem, rate = (
-            replace(problem, decay=problem.decay * kept, lasso=lasso),
-            rate * regularisation.warm_rate,
-        )
-    return problem, list(Schedule(rate, steps, steps // 10).rounds())
+def _warm_phase(phases: list[Phase]) -> Phase | None:
+    """A run from the fitted weights in place of these, unless it would be no shorter.
+
+    It must move the weights as far as other data would have. So the shorter it is, the higher its rate, and
+    the lighter its penalties: a short run cannot overfit, and they would pin the weights down.
+    """
+    problem, (_, rate) = phases[-1][0], phases[0][1][0]
+    steps = max(REPLICATES.warm_steps, int(REPLICATES.warm_passes * steps_a_pass(problem)))
+    if (saving := sum(rounds[-1][0].stop for _, rounds in phases) / steps) <= 1:
+        return None
+    kept = saving**-REPLICATES.penalty_power
+    eased = replace(problem, decay=problem.decay * kept, lasso=problem.lasso * kept)
+    return eased, list(Schedule(rate * saving**REPLICATES.rate_power, steps, steps // 10).rounds())

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 
 from follmer import load
 from follmer.train import bootstrap as driver
+from tests.cli.running import assert_one_error, read_csv
 
 RUN = "bootstrap train.csv --target y --drop id --max-steps 60 --replicates 9 --level 0.8 --seed 0"
 
@@ -58,13 +60,48 @@ def test_a_failed_run_keeps_its_replicates_for_the_next(follmer, attempt, monkey
         ("--at rows.csv -o ci.csv --save ci.csv", "same path"),
         ("--at rows.csv -o ci.csv --keep absent", "absent"),
         ("--at rows.csv -o ci.csv --report r.html --along absent", "absent"),
-        ("--at rows.csv -o ci.csv --group id", "independently"),
+        ("--at rows.csv -o ci.csv --group id --procedure paper", "independently"),
     ],
 )
 def test_mistakes_show_before_any_training(attempt, monkeypatch, more, cause):
     monkeypatch.setattr(driver, "fit_stages", None)
     before, result = set(os.listdir()), attempt(f"{RUN} {more}")
     assert result.status == 1 and cause in result.err and set(os.listdir()) == before
+
+
+def test_effects_are_those_of_the_saved_replicates(follmer, attempt):
+    pd.read_csv("train.csv").assign(clinic=np.arange(3000) % 50).to_csv("train.csv", index=False)
+    follmer(f"{RUN} --max-steps 20 --group clinic --save boot")
+    boot, rows = load("boot"), read_csv("rows.csv")
+    assert boot.model_.debiasing.groups == pytest.approx(50)
+
+    follmer("effect boot rows.csv --set region=south --versus region=NA -o effect.csv --report effect.html")
+    found = read_csv("effect.csv")
+    expected = boot.effect(rows.assign(region="south"), rows.assign(region="NA"))
+    assert list(found) == ["rows", "y_effect", "y_effect_se", "y_effect_ci_lower", "y_effect_ci_upper"]
+    np.testing.assert_allclose(found.iloc[0, 1:].astype(float), list(vars(expected).values()), rtol=1e-9)
+    assert expected.estimate == pytest.approx(6, abs=0.3)
+
+    follmer("effect boot rows.csv --along body_mass -o curve.csv --report curve.html")
+    found, expected = read_csv("curve.csv"), boot.partial_dependence(rows, "Body Mass")
+    np.testing.assert_allclose(found[["Body Mass", "y_average"]].T, [expected.values, expected.estimate])
+    assert Path("curve.html").read_text("utf-8").count("<polygon") == 1
+    follmer("effect boot rows.csv --along body_mass --value 0.5 -o one.npy")
+    follmer("effect boot rows.csv --set body_mass=0.5 -o same.npy")
+    np.testing.assert_allclose(np.load("one.npy"), np.load("same.npy"))
+
+    mistakes = {
+        "--set region": "COL=VALUE",
+        "--set region=soth": "no level",
+        "--set body_mass=heavy": "heavy",
+        "--set region=south --set region=north": "twice",
+        "--set region=south --along region": "either",
+        "--value 1": "--along",
+        "--weight absent": "absent",
+        "--report rows.csv": "also an input",
+    }
+    for more, cause in mistakes.items():
+        assert_one_error(attempt(f"effect boot rows.csv {more}"), cause)
 
 
 def test_a_single_fit_has_no_confidence_intervals(attempt):
