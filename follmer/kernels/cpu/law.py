@@ -14,6 +14,7 @@ DRAW, SCORE = Kernel("law", "draw_laws"), Kernel("law", "score_latents")
 AVERAGE, NORMAL_CDF = Kernel("law", "average_bodies"), Kernel("law", "normal_cdfs")
 RISE = Kernel("law", "raise_knots")
 
+STRETCH = 4  # numbers that place a point mass in a row
 _PIECE_DRAWS = 1 << 18  # about a millisecond
 _ROW_COST = 32  # in draws
 _NODES, _NODE_REACH = 128, 8.0
@@ -35,7 +36,7 @@ def law_arguments(laws: Laws, replicate: int) -> tuple[Argument, ...]:
 
 def workspace(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
     """Four spans of float32 followed by the masses' stretches, and two spans of float64."""
-    both = scratch(8 * SPAN + 3 * len(laws.support.masses) + 1)
+    both = scratch(8 * SPAN + STRETCH * len(laws.support.masses) + 2)
     return both[4 * SPAN :], both
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from follmer.kernels.cpu.chip import CHUNK
+from follmer.kernels.cpu.chip import CHUNK, SPAN
 from follmer.kernels.cpu.compiled import Kernel, aligned_zeros, scratch
 from follmer.kernels.cpu.layout import Layout
 from follmer.kernels.cpu.threads import run_pieces
@@ -29,13 +29,13 @@ class Stack:
             layout.spans,
             layout.ramps,
         )
-        self.scratch_size = (layout.outputs + int(layout.spans[0])) * CHUNK + layout.activations
+        self.scratch_size = layout.outputs * CHUNK + int(layout.spans[0]) * SPAN + layout.activations
 
     def average(self, inputs: np.ndarray, members: range, threads: int | None = None) -> np.ndarray:
         """From float32, C-contiguous (rows, features) to the mean of these members: (rows, outputs)."""
         layout, (rows, features) = self.layout, inputs.shape
         out = np.zeros((rows, layout.outputs), np.float32)
-        piece = (_PIECE_WORK // (len(members) * layout.size * CHUNK) or 1) * CHUNK
+        piece = (_PIECE_WORK // (len(members) * layout.size * SPAN) or 1) * SPAN
 
         def launch(start: int) -> None:
             EVALUATE(

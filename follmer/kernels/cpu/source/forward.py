@@ -4,10 +4,12 @@ A row's result never depends on its neighbours, and a single row costs little. `
 the `shape` table and the `parameters` and `derived` buffers.
 
 Ramps cost two loads a column however many there are: all ramps below a value are 1 and all above are 0,
-so their share of the first layer is a running sum of weights plus a fraction of the next weight.
+so their share of the first layer is a running sum of weights plus a fraction of the way to the next sum.
 """
 
-from follmer.kernels.cpu.chip import CHUNK, LANES, TILE
+import numpy as np
+
+from follmer.kernels.cpu.chip import CHUNK, LANES, SPAN, TILE
 from follmer.kernels.cpu.layout import ACTIVATIONS, BIAS, ENTRY, TERMS, UNITS, WEIGHTS
 from follmer.kernels.cpu.source.functions import clip, exp
 from follmer.kernels.cpu.source.lanes import (
@@ -17,6 +19,7 @@ from follmer.kernels.cpu.source.lanes import (
     fma,
     inlined,
     load,
+    local_span,
     maximum,
     routine,
     splat,
@@ -41,9 +44,9 @@ def sum_ramps(parameters: Floats, derived: Floats, shape: Longs, spans: Longs, r
         for span in range(spans[0]):
             running = splat(0.0)
             for ramp in range(spans[2 * span + 1], spans[2 * span + 3]):
-                store(sums, ramp * units + unit, running)
                 weight = load(weights, ramp * units + unit)
                 running, bias = running + weight, fma(-ramps[3 * ramp + 2], weight, bias)
+                store(sums, ramp * units + unit, running)
         store(derived, shape[BIAS] + unit, bias)
 
 
@@ -66,7 +69,45 @@ def active_ramp(spans: Longs, places: Floats, span: int, row: int) -> tuple[int,
     """The ramp that a value lies on, and how far up it."""
     first, place = spans[2 * span + 1], places[span * CHUNK + row]
     whole = min(int(place), spans[2 * span + 3] - first - 1) if place > 0 else 0
-    return first + whole, place - whole
+    return first + whole, place - np.float32(whole)
+
+
+@routine
+def _add_ramps(derived: Floats, shape: Longs, spans: Longs, places: Floats, rows: int, out: Floats) -> None:
+    """A column at a time, so that its running sums stay in cache."""
+    units, sums = shape[UNITS], ramp_weights(derived, shape)
+    for span in range(spans[0]):
+        for row in range(rows):
+            ramp, fraction = active_ramp(spans, places, span, row)
+            later = ramp > spans[2 * span + 1]
+            above, own = at(sums, ramp * units), at(out, row * units)
+            below, rest = at(above, -units * later), (np.float32(1) - fraction) * np.float32(later)
+            for unit in range(0, units, LANES):
+                store(
+                    own, unit, fma(fraction, load(above, unit), fma(rest, load(below, unit), load(own, unit)))
+                )
+
+
+@routine
+def _activate(values: Floats, slopes: Floats, count: int, silu: int, learning: int) -> None:
+    if not silu:
+        for cell in range(0, count, LANES):
+            x = load(values, cell)
+            store(values, cell, maximum(0.0, x))
+            store(slopes, cell, where(x > 0.0, 1.0, 0.0))
+        return
+    # In two loops, since one would wait on its own long chain.
+    powers = local_span()
+    for start in range(0, count, SPAN):
+        own, length = at(values, start), min(SPAN, count - start)
+        for cell in range(0, length, LANES):
+            store(powers, cell, exp(0.0 - load(own, cell)))
+        for cell in range(0, length, LANES):
+            gate = 1.0 / (1.0 + load(powers, cell))
+            value = load(own, cell) * gate
+            store(own, cell, value)
+            if learning:
+                store(slopes, start + cell, fma(value, 1.0 - gate, gate))
 
 
 @routine
@@ -86,22 +127,9 @@ def forward(
                 tile = accumulate(tile, at(source, row * terms), 1, terms, at(weights, unit), units, terms)
                 for member in range(TILE):
                     store(activations, written + (row + member) * units + unit, tile[member])
-            for row in range(rows):
-                cell = written + row * units + unit
-                x = load(activations, cell)
-                for span in range(0 if layer else spans[0]):
-                    ramp, fraction = active_ramp(spans, places, span, row)
-                    below = load(ramp_weights(derived, shape), ramp * units + unit)
-                    x = x + fma(fraction, load(ramp_weights(parameters, shape), ramp * units + unit), below)
-                if silu:
-                    gate = 1.0 / (1.0 + exp(0.0 - x))
-                    value = x * gate
-                    slope = fma(value, 1.0 - gate, gate)
-                else:
-                    value, slope = maximum(0.0, x), where(x > 0.0, 1.0, 0.0)
-                store(activations, cell, value)
-                if learning:
-                    store(slopes, cell, slope)
+        if not layer:
+            _add_ramps(derived, shape, spans, places, rows, at(activations, written))
+        _activate(at(activations, written), at(slopes, written), rows * units, silu, learning)
 
     head = at(shape, layers * ENTRY)
     terms = head[TERMS]
@@ -130,19 +158,23 @@ def evaluate_stack(
 ) -> None:  # fmt: skip
     """Add the mean of a SiLU stack's members to `out`: (rows, outputs)."""
     results, places = scratch, at(scratch, outputs * CHUNK)
-    activations, share = at(places, spans[0] * CHUNK), 1 / members
-    for start in range(0, rows, CHUNK):
-        live = min(CHUNK, rows - start)
-        for row in range(live):
-            for feature in range(features):
-                activations[row * shape[TERMS] + feature] = inputs[(start + row) * features + feature]
-        locate(activations, shape[TERMS], live, spans, ramps, places)
+    activations, share, stride = at(places, spans[0] * SPAN), 1 / members, shape[TERMS]
+    # One member takes a whole span of rows, since all members' weights together would not stay in cache.
+    for top in range(0, rows, SPAN):
         for member in range(members):
-            forward(
-                at(parameters, member * size), at(derived, member * shape[ENTRY + WEIGHTS]),
-                shape, layers, outputs, 1,
-                spans, places, live, activations, activations, 0, results,
-            )  # fmt: skip
-            for row in range(live):
-                for output in range(outputs):
-                    out[(start + row) * outputs + output] += results[output * CHUNK + row] * share
+            for start in range(top, min(top + SPAN, rows), CHUNK):
+                live, located = min(CHUNK, rows - start), at(places, (start - top) * spans[0])
+                for row in range(live):
+                    source, copy = at(inputs, (start + row) * features), at(activations, row * stride)
+                    for feature in range(features):
+                        copy[feature] = source[feature]
+                if not member:
+                    locate(activations, stride, live, spans, ramps, located)
+                forward(
+                    at(parameters, member * size), at(derived, member * shape[ENTRY + WEIGHTS]),
+                    shape, layers, outputs, 1,
+                    spans, located, live, activations, activations, 0, results,
+                )  # fmt: skip
+                for row in range(live):
+                    for output in range(outputs):
+                        out[(start + row) * outputs + output] += results[output * CHUNK + row] * share

@@ -15,8 +15,7 @@ from follmer.kernels.cpu.source.lanes import (
     inlined,
     maximum,
     minimum,
-    multiply_high,
-    multiply_low,
+    multiply_wide,
     splat,
     sqrt,
 )
@@ -124,12 +123,8 @@ def philox(key: int, c0: Block, c1: Block, c2: Block, c3: Block) -> tuple[Block,
     left, right = noise.MULTIPLIERS
     for turn in range(noise.ROUNDS):
         k0, k1 = key + turn * noise.KEY_STEPS[0], (key >> 32) + turn * noise.KEY_STEPS[1]
-        c0, c1, c2, c3 = (
-            multiply_high(c2, right) ^ c1 ^ k0,
-            multiply_low(c2, right),
-            multiply_high(c0, left) ^ c3 ^ k1,
-            multiply_low(c0, left),
-        )
+        (high_0, low_0), (high_2, low_2) = multiply_wide(c0, left), multiply_wide(c2, right)
+        c0, c1, c2, c3 = high_2 ^ c1 ^ k0, low_2, high_0 ^ c3 ^ k1, low_0
     return c0, c1, c2, c3
 
 

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from follmer.kernels.cpu.chip import LANES
+from follmer.kernels.cpu.chip import LANES, SPAN
 
 # What kernels annotate with. The pointer names carry their numba type, from which `lower` signs a kernel.
 Block = Any
@@ -159,7 +159,6 @@ bits = instruction(WORD, REAL)(lambda b, x: b.bitcast(x, WORD.vector))
 from_bits = instruction(REAL, WORD)(lambda b, x: b.bitcast(x, REAL.vector))
 from_signed = instruction(REAL, WORD)(lambda b, x: b.sitofp(x, REAL.vector))
 add_words = instruction(WORD, WORD, WORD)(_B.add)
-multiply_low = instruction(WORD, WORD, WORD)(_B.mul)
 truncate = instruction(WORD, REAL)(lambda b, x: b.fptosi(x, WORD.vector))
 any_lane = instruction(types.boolean, MASK)(
     lambda b, x: b.icmp_unsigned("!=", b.bitcast(x, ir.IntType(LANES)), ir.IntType(LANES)(0))
@@ -167,13 +166,6 @@ any_lane = instruction(types.boolean, MASK)(
 # On numbers, with no branch, so that LLVM can vectorise the loop around it.
 either = instruction(types.float64, None, None, None)(_B.select)
 lane_numbers = instruction(WORD)(lambda b: ir.Constant(WORD.vector, list(range(LANES))))
-
-
-@instruction(WORD, WORD, WORD)
-def multiply_high(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    wide = ir.VectorType(I64, LANES)
-    product = builder.mul(builder.zext(x, wide), builder.zext(y, wide))
-    return builder.trunc(builder.lshr(product, ir.Constant(wide, [32] * LANES)), WORD.vector)
 
 
 @instruction(types.float32, REAL)
@@ -218,18 +210,49 @@ def interleave(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return _pair(builder, shuffle(builder, x, y, order[:LANES]), shuffle(builder, x, y, order[LANES:]))
 
 
-@instruction(types.UniTuple(REAL, 2), None, WORD)
+@instruction(types.UniTuple(WORD, 2), WORD, WORD)
+def multiply_wide(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """The high and low words of each product. Even and odd lanes are multiplied where they lie."""
+    wide = ir.VectorType(I64, LANES // 2)
+    mask, shift = (ir.Constant(wide, [value] * wide.count) for value in (0xFFFFFFFF, 32))
+    left, right = builder.bitcast(x, wide), builder.bitcast(y, wide)
+    even = builder.mul(builder.and_(left, mask), builder.and_(right, mask))
+    odd = builder.mul(builder.lshr(left, shift), builder.lshr(right, shift))
+    even, odd = builder.bitcast(even, WORD.vector), builder.bitcast(odd, WORD.vector)
+    orders = ([lane - lane % 2 + half + lane % 2 * LANES for lane in range(LANES)] for half in (1, 0))
+    return _pair(builder, *(shuffle(builder, even, odd, order) for order in orders))
+
+
+@instruction(types.UniTuple(REAL, 2), None, None)
 def gather_pairs(builder: ir.IRBuilder, pointer: ir.Value, indices: ir.Value) -> ir.Value:
-    """`pointer[indices]` and `pointer[indices + 1]`, by one 64-bit load a lane."""
-    # Read back from memory, indices cost a load each, and not the slower move out of a vector register.
-    spilled = cgutils.alloca_once(builder, WORD.vector)
-    builder.store(indices, spilled)
-    places = builder.bitcast(spilled, I32.as_pointer())
-    wide = ir.DoubleType()
+    """`pointer[indices]` and `pointer[indices + 1]`, by one 64-bit load a lane. `indices` is in memory."""
+    places, wide = builder.bitcast(indices, I32.as_pointer()), ir.DoubleType()
     pairs = ir.Constant(ir.VectorType(wide, LANES), ir.Undefined)
-    for lane in map(I32, range(LANES)):
-        index = builder.load_atomic(builder.gep(places, [lane]), "monotonic", 4)
-        address = builder.bitcast(builder.gep(pointer, [builder.zext(index, I64)]), wide.as_pointer())
-        pairs = builder.insert_element(pairs, builder.load(address, align=4), lane)
+    # In this order, the shuffles below stay within the halves of a register.
+    order = [lane & ~6 | (lane & 2) << 1 | (lane & 4) >> 1 for lane in range(LANES)]
+    for slot, lane in enumerate(order):
+        index = builder.zext(builder.load(builder.gep(places, [I32(lane)])), I64)
+        address = builder.bitcast(builder.gep(pointer, [index]), wide.as_pointer())
+        pairs = builder.insert_element(pairs, builder.load(address, align=4), I32(slot))
     both = builder.bitcast(pairs, ir.VectorType(F32, 2 * LANES))
-    return _pair(builder, *(shuffle(builder, both, both, range(side, 2 * LANES, 2)) for side in (0, 1)))
+    return _pair(
+        builder, *(shuffle(builder, both, both, (2 * slot + side for slot in order)) for side in (0, 1))
+    )
+
+
+@instruction(types.CPointer(types.float32))
+def local_span(builder: ir.IRBuilder) -> ir.Value:
+    """Room for SPAN values on the stack."""
+    room = cgutils.alloca_once(builder, ir.ArrayType(F32, SPAN))
+    room.align = 64
+    return builder.bitcast(room, F32.as_pointer())
+
+
+def constant_table(name: str, values: list[float]) -> Any:
+    """A function that gives a pointer to these float32 values, which are part of the machine code."""
+
+    def emit(builder: ir.IRBuilder) -> ir.Value:
+        table = cgutils.global_constant(builder, name, ir.Constant(ir.ArrayType(F32, len(values)), values))
+        return builder.bitcast(table, F32.as_pointer())
+
+    return instruction(types.CPointer(types.float32))(emit)

@@ -5,16 +5,17 @@ one row's numbers, so that other kernels can reduce its draws in their own way.
 """
 
 import math
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from follmer.kernels.cpu.chip import LANES, SPAN
+from follmer.kernels.cpu.law import STRETCH
 from follmer.kernels.cpu.source.functions import (
     box_muller,
     exp_of_negative,
     log_1p,
-    normal_quantile,
     normal_tail,
     philox,
     uniform,
@@ -28,6 +29,8 @@ from follmer.kernels.cpu.source.lanes import (
     any_lane,
     at,
     bits,
+    constant_table,
+    copysign,
     either,
     fma,
     from_bits,
@@ -37,6 +40,7 @@ from follmer.kernels.cpu.source.lanes import (
     interleave,
     lane_numbers,
     load,
+    local_span,
     maximum,
     minimum,
     routine,
@@ -55,13 +59,14 @@ Table = Any  # a curve: its values, their count and its reach
 Row = Any  # rules, knots, residuals, location, scale, gain
 
 
-@inlined
-def look_up(curve: Table, points: Block) -> Block:
-    values, count, reach = curve
-    place = fma(points, (count - 1) / (2 * reach), (count - 1) / 2)
-    cell = truncate(minimum(maximum(place, 0.0), count - 2))  # NaN gives cell 0
-    left, right = gather_pairs(values, cell)
-    return fma(place - from_signed(cell), right - left, left)
+# −Φ⁻¹ at the float32 values from 2⁻¹⁰⁰ to 1 whose last _CELL_BITS bits are 0, so a value's own bits find its
+# cell.
+_CELL_BITS = 16
+_FIRST_BITS = int(np.float32(2.0**-100).view(np.uint32))
+_CHANCES = np.arange(_FIRST_BITS, 0x3F800001, 1 << _CELL_BITS, dtype=np.uint32).view(np.float32)
+_quantiles = constant_table(
+    "normal_quantiles", [-NormalDist().inv_cdf(min(p, 0.5)) for p in _CHANCES.tolist()]
+)
 
 
 @routine
@@ -91,38 +96,66 @@ def body_score(row: Row, latent: float) -> tuple[float, float]:
 
 @routine
 def place_masses(row: Row, chances: Doubles, edges: Doubles, stretches: Floats) -> None:
-    """For each mass, the chances under it, of it and over it. Then one over the body's chance."""
+    """One over the body's chance, and that of all masses. Then STRETCH numbers for each mass.
+
+    They are the chances under it and over it, and those of the masses up to it and after it.
+    """
     masses = int(row[0][MASSES])
     body, passed = chances[masses], 0.0
     for mass in range(masses):
-        score = body_score(row, edges[mass])[0]
+        score, own = body_score(row, edges[mass])[0], at(stretches, 2 + STRETCH * mass)
         tail = math.erfc(abs(score) / math.sqrt(2)) / 2
-        stretches[3 * mass] = passed + body * (tail if score < 0 else 1 - tail)
-        stretches[3 * mass + 1] = chances[mass]
-        stretches[3 * mass + 2] = body * (1 - tail if score < 0 else tail)
+        own[0] = passed + body * (tail if score < 0 else 1 - tail)
+        own[1] = body * (1 - tail if score < 0 else tail)
         passed += chances[mass]
+        own[2] = passed
+    stretches[0], stretches[1] = 1 / max(body, LEAST_CHANCE), passed
     passed = 0.0
     for mass in range(masses - 1, -1, -1):
-        stretches[3 * mass + 2] += passed
+        own = at(stretches, 2 + STRETCH * mass)
+        own[1], own[3] = own[1] + passed, passed
         passed += chances[mass]
-    stretches[3 * masses] = 1 / max(body, LEAST_CHANCE)
 
 
 @inlined
 def choose(under: Block, over: Block, masses: int, stretches: Floats) -> tuple[Block, Block]:
-    """Step 1, from `u` and `1 − u`: the body score, and the number of the mass from 1, or 0 for none."""
-    hit, left, right = splat(0.0), under, over
-    for mass in range(masses):
-        before, chance, after = stretches[3 * mass], stretches[3 * mass + 1], stretches[3 * mass + 2]
-        rise, fall = under - before, over - after
-        hit = where(minimum(minimum(rise, fall), chance) > 0.0, mass + 1.0, hit)
-        left = left - minimum(maximum(rise, 0.0), chance)
-        right = right - minimum(maximum(fall, 0.0), chance)
+    """From `u` and `1 − u`, the body's nearer tail with its sign, and the mass's number from 1, or else 0."""
+    hit = splat(0.0)
     if masses:
-        if not any_lane(splat(0.5) > hit):
-            return splat(0.0), hit
-        left, right = left * stretches[3 * masses], right * stretches[3 * masses]
-    return where(hit > 0.0, 0.0, normal_quantile(left, right)), hit
+        # Each lane ends with the numbers of the last mass that starts under it.
+        after, lost_under, lost_over = splat(2.0), splat(0.0), splat(stretches[1])
+        for mass in range(masses):
+            own = at(stretches, 2 + STRETCH * mass)
+            reached = under > own[0]
+            hit, after = hit + where(reached, 1.0, 0.0), where(reached, own[1], after)
+            lost_under, lost_over = where(reached, own[2], lost_under), where(reached, own[3], lost_over)
+        hit = where(over > after, hit, 0.0)
+        under, over = (under - lost_under) * stretches[0], (over - lost_over) * stretches[0]
+    return copysign(minimum(maximum(minimum(under, over), LEAST_CHANCE), 0.5), under - over), hit
+
+
+@inlined
+def _in_body(masses: int, hits: Floats, start: int) -> bool:
+    """Whether a block has any draw that is on no mass."""
+    return not masses or any_lane(splat(0.5) > load(hits, start))
+
+
+@routine
+def to_scores(count: int, masses: int, hits: Floats, tails: Floats) -> None:
+    """The normal quantiles of `choose`'s signed tails, in place. On a mass, 0."""
+    cells = local_span()
+    for start in range(0, count, LANES):
+        store(
+            cells, start, from_bits(add_words(bits(absolute(load(tails, start))), -_FIRST_BITS) >> _CELL_BITS)
+        )
+    for start in range(0, count, LANES):
+        score = splat(0.0)
+        if _in_body(masses, hits, start):
+            tail = load(tails, start)
+            left, right = gather_pairs(_quantiles(), at(cells, start))
+            share = from_signed(bits(tail) & ((1 << _CELL_BITS) - 1)) * 2.0**-_CELL_BITS
+            score = where(load(hits, start) > 0.0, 0.0, copysign(fma(share, right - left, left), tail))
+        store(tails, start, score)
 
 
 @routine
@@ -143,9 +176,10 @@ def packed_scores(
             store(words, start + part * LANES, from_bits(ordered[part]))
     for start in range(0, count, LANES):
         word = bits(load(words, skipped + start))
-        score, hit = choose(uniform(word), uniform(word ^ 0xFFFFFFFF), masses, stretches)
-        store(scores, start, score)
+        tail, hit = choose(uniform(word), uniform(word ^ 0xFFFFFFFF), masses, stretches)
+        store(scores, start, tail)
         store(hits, start, hit)
+    to_scores(count, masses, hits, scores)
 
 
 @routine
@@ -159,26 +193,52 @@ def plain_scores(key: int, number: int, first: int, count: int, scores: Floats) 
 @routine
 def choose_masses(count: int, masses: int, stretches: Floats, scores: Floats, hits: Floats) -> None:
     """Step 1 on `scores`, in place."""
-    for start in range(0, count if masses else 0, LANES):
+    if not masses:
+        return
+    for start in range(0, count, LANES):
         score = load(scores, start)
-        tail = normal_tail(absolute(score))
-        high = score > 0.0
-        score, hit = choose(where(high, 1.0 - tail, tail), where(high, tail, 1.0 - tail), masses, stretches)
-        store(scores, start, score)
+        tail, high = normal_tail(absolute(score)), score > 0.0
+        tail, hit = choose(where(high, 1.0 - tail, tail), where(high, tail, 1.0 - tail), masses, stretches)
+        store(scores, start, tail)
         store(hits, start, hit)
+    to_scores(count, masses, hits, scores)
 
 
 @routine
 def follow_curve(curve: Table, count: int, masses: int, hits: Floats, values: Floats) -> None:
     """Step 2 or 3, in place."""
+    (table, knots, reach), cells = curve, local_span()
     for start in range(0, count, LANES):
-        if not masses or any_lane(splat(0.5) > load(hits, start)):
-            store(values, start, look_up(curve, load(values, start)))
+        place = fma(load(values, start), (knots - 1) / (2 * reach), (knots - 1) / 2)
+        cell = truncate(minimum(maximum(place, 0.0), knots - 2))  # NaN gives cell 0
+        store(cells, start, from_bits(cell))
+        store(values, start, place - from_signed(cell))
+    for start in range(0, count, LANES):
+        if _in_body(masses, hits, start):
+            left, right = gather_pairs(table, at(cells, start))
+            store(values, start, fma(load(values, start), right - left, left))
 
 
 @inlined
-def _bend(distance: Block) -> Block:
-    return log_1p(exp_of_negative(minimum(absolute(distance), LINK_REACH)))
+def _add_bends(
+    count: int,
+    masses: int,
+    hits: Floats,
+    residuals: Floats,
+    slope: float,
+    shift: float,
+    sign: float,
+    bends: Floats,
+) -> None:
+    """`ln(1 + exp(−|shift + slope·r|))`, in two loops, since one would wait on its own long chain."""
+    powers = local_span()
+    for start in range(0, count, LANES):
+        if _in_body(masses, hits, start):
+            distance = absolute(fma(load(residuals, start), slope, shift))
+            store(powers, start, exp_of_negative(minimum(distance, LINK_REACH)))
+    for start in range(0, count, LANES):
+        if _in_body(masses, hits, start):
+            store(bends, start, fma(log_1p(load(powers, start)), sign, load(bends, start)))
 
 
 @routine
@@ -189,15 +249,20 @@ def link(
     rules, _, _, location, scale, gain = row
     floor, ceiling, softness = rules[FLOOR], rules[CEILING], rules[SOFTNESS]
     if softness:
-        slope, low, high = scale / softness, (location - floor) / softness, (location - ceiling) / softness
         for start in range(0, count, LANES):
-            bend = splat(0.0)
-            if not masses or any_lane(splat(0.5) > load(hits, start)):
-                if floor > -math.inf:
-                    bend = _bend(fma(load(residuals, start), slope, low))
-                if ceiling < math.inf:
-                    bend = bend - _bend(fma(load(residuals, start), slope, high))
-            store(bends, start, bend)
+            store(bends, start, 0.0)
+        for sign, bound in ((1.0, floor), (-1.0, ceiling)):
+            if abs(bound) < math.inf:
+                _add_bends(
+                    count,
+                    masses,
+                    hits,
+                    residuals,
+                    scale / softness,
+                    (location - bound) / softness,
+                    sign,
+                    bends,
+                )
         for draw in range(count):
             out[draw] = gain * (
                 within(location + scale * residuals[draw], floor, ceiling) + softness * bends[draw]
@@ -234,10 +299,13 @@ def settle(rules: Doubles, count: int, hits: Floats, out: Doubles) -> None:
     if rules[VALUES]:
         for draw in range(count):
             out[draw] = rules[LISTS + masses + (int(out[draw]) if out[draw] > 0 else 0)]
-    for mass in range(masses):
-        number, value = np.float32(mass + 1), rules[LISTS + mass]
+    if masses == 1:
+        value = rules[LISTS]
         for draw in range(count):
-            out[draw] = either(hits[draw] == number, value, out[draw])
+            out[draw] = either(hits[draw] > 0, value, out[draw])
+    elif masses:
+        for draw in range(count):
+            out[draw] = either(hits[draw] > 0, rules[LISTS - 1 + np.int32(hits[draw])], out[draw])
 
 
 @inlined
@@ -298,14 +366,12 @@ def draw_laws(
                     scores[draw] = states[number * state_rows + begin + draw]
             elif knot_count > 2:
                 follow_curve(curve, count, masses, hits, scores)
-            respond(row, count, hits, scores, words, doubles)
+            direct = out_draws == 1 and not result
+            respond(row, count, hits, scores, words, at(wide, place) if direct else doubles)
             if out_draws == 1 and result:
                 for draw in range(count):
                     narrow[place + draw] = _narrowed(doubles[draw], rules, low, high)
-            elif out_draws == 1:
-                for draw in range(count):
-                    wide[place + draw] = doubles[draw]
-            else:
+            elif not direct:
                 for draw in range(count):
                     if result:
                         narrow[place + draw * out_draws] = _narrowed(doubles[draw], rules, low, high)

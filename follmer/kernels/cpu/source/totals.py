@@ -104,9 +104,10 @@ def _add_gathered(
 ) -> None:  # fmt: skip
     for start in range(0, count, LANES):
         word = bits(load(words, start))
-        score, hit = law.choose(uniform(word), uniform(word ^ 0xFFFFFFFF), int(row[0][law.MASSES]), stretches)
-        store(scratch, start, score)
+        tail, hit = law.choose(uniform(word), uniform(word ^ 0xFFFFFFFF), int(row[0][law.MASSES]), stretches)
+        store(scratch, start, tail)
         store(scratch, SPAN + start, hit)
+    law.to_scores(count, int(row[0][law.MASSES]), at(scratch, SPAN), scratch)
     _respond(row, count, scratch, doubles)
     for draw in range(count):
         _add(high, low, as_words(places)[draw], _term(layer, doubles[draw]))
@@ -119,7 +120,7 @@ def _add_sparse(
 ) -> None:  # fmt: skip
     """Pass over the draws that fall on `mass`, and gather the others into whole spans."""
     words, places, spilled = gathered, at(gathered, SPAN), at(gathered, 2 * SPAN)
-    before, after = stretches[3 * mass], stretches[3 * mass + 2]
+    before, after = stretches[2 + law.STRETCH * mass], stretches[3 + law.STRETCH * mass]
     pending = 0
     for start in range(-(first & 3), count, 4 * LANES):
         counters = add_words(lane_numbers(), (first + start) >> 2)
