@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.response import Response
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.sampling_spec import Network
@@ -64,6 +65,7 @@ class Conditioner:
     spread: np.ndarray  # likewise
     reach: np.ndarray  # (targets,), float64; see `mean_link`
     exposure: int | None = None  # the feature that holds it
+    extrapolation: Extrapolation | None = None  # a plain field and a format-1 model have none
 
     @staticmethod
     def plain(targets: int, replicates: int = 1) -> "Conditioner":
@@ -77,7 +79,8 @@ class Conditioner:
 
     def __call__(self, features: np.ndarray, response: Response, threads: int | None = None) -> "Conditioned":
         features = np.ascontiguousarray(features, np.float32)
-        return Conditioned(self, response, features, self.outputs(features, threads))
+        features, terms = self.extrapolation(features) if self.extrapolation else (features, None)
+        return Conditioned(self, response, features, self.outputs(features, threads), terms)
 
     def outputs(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
         """(replicates, rows, outputs), float32."""
@@ -94,7 +97,11 @@ class Conditioner:
             for own in zip(*(part.ensembles for part in parts), strict=True)
         )
         arrays = [combine([getattr(part, name) for part in parts]) for name in ("bias", "centre", "spread")]
-        return replace(parts[0], ensembles=ensembles, bias=arrays[0], centre=arrays[1], spread=arrays[2])
+        joined = replace(parts[0], ensembles=ensembles, bias=arrays[0], centre=arrays[1], spread=arrays[2])
+        if joined.extrapolation is None:
+            return joined
+        tilt = combine([part.extrapolation.tilt for part in parts if part.extrapolation])
+        return replace(joined, extrapolation=replace(joined.extrapolation, tilt=tilt))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +110,9 @@ class Conditioned:
 
     conditioner: Conditioner
     response: Response
-    features: np.ndarray  # (rows, width), float32
+    features: np.ndarray  # (rows, width), float32, held within the training range
     outputs: np.ndarray  # (replicates, rows, outputs), float32
+    terms: np.ndarray | None = None  # of `Extrapolation`, if any row lay outside that range
 
     @cached_property
     def conditions(self) -> np.ndarray:
@@ -131,7 +139,10 @@ class Conditioned:
         log_scale = self.outputs[..., len(self.response.names) + target].astype(np.float64)
         if reach := self.conditioner.reach[target]:
             mean = mean_link(mean, reach)
-        return offset + unit * mean, unit * np.exp(_within(log_scale, LOG_SCALE_LIMIT))
+        scale = np.exp(_within(log_scale, LOG_SCALE_LIMIT))
+        if self.terms is not None and self.conditioner.extrapolation:
+            mean, scale = self.conditioner.extrapolation.applied(self.terms, mean, scale, target)
+        return offset + unit * mean, unit * scale
 
     def chances_and_gain(self, target: int) -> tuple[np.ndarray | None, np.ndarray | None]:
         """As `Laws` has them."""

@@ -20,6 +20,7 @@ from follmer.engine.container import (
     unpacked,
 )
 from follmer.engine.debiasing import debiasing_arrays, read_debiasing
+from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.migration import from_format_1
 from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Knots, Model, Solver
@@ -30,6 +31,7 @@ from follmer.kernels.law_spec import RULES, Curve, Support
 from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Network
 from follmer.kernels.training_spec import PiecewiseLinearEncoding
 from follmer.tables.encoder import Encoder
+from follmer.tables.limits import ABSURD
 from follmer.tables.state import from_state, to_state
 
 _SUPPORT_LISTS = ("masses", "values", "plateaus")
@@ -77,6 +79,9 @@ def model_bytes(model: Model) -> bytes:
         arrays |= _layers(f"conditioner.{place}", ensemble.network) | _named(
             f"conditioner.{place}.ramps", ensemble.ramps
         )
+    if (extrapolation := conditioner.extrapolation) is not None:
+        time = -1 if extrapolation.time is None else extrapolation.time
+        arrays |= _named("extrapolation", extrapolation) | {"extrapolation.time": np.array(time, np.int64)}
     if knots and knots.generator:
         arrays |= _layers("knots", knots.generator.network)
     if model.margins is not None:
@@ -122,7 +127,7 @@ def read_shared_parts(description: Description, arrays: Arrays, kinds: tuple[str
     return shared | {"time_range": (earliest, latest), "solver": solver}
 
 
-def _named(prefix: str, record: Curve | PiecewiseLinearEncoding | FeatureSummary) -> Arrays:
+def _named(prefix: str, record: Curve | PiecewiseLinearEncoding | FeatureSummary | Extrapolation) -> Arrays:
     return {f"{prefix}.{part.name}": np.asarray(getattr(record, part.name)) for part in fields(record)}
 
 
@@ -227,7 +232,36 @@ def _conditioner(
     require(
         (spread > 0).all() and ((reach >= 0) & (reach <= _MAX_REACH)).all(), "its conditioner is out of range"
     )
-    return Conditioner(ensembles, bias, centre, spread, reach, encoder.exposure)
+    extrapolates = summaries and "extrapolation.low" in arrays
+    extrapolation = _extrapolation(arrays, encoder, replicates, targets) if extrapolates else None
+    return Conditioner(ensembles, bias, centre, spread, reach, encoder.exposure, extrapolation)
+
+
+def _extrapolation(arrays: Arrays, encoder: Encoder, replicates: int, targets: int) -> Extrapolation:
+    numeric = len(encoder.numeric)
+    marks = checked(arrays, "extrapolation.unseen_features", np.int64, None)
+    time = int(checked(arrays, "extrapolation.time", np.int64))
+    layout = {
+        "low": (np.float32, numeric),
+        "high": (np.float32, numeric),
+        "unseen_values": (np.float32, len(marks)),
+        "unseen_variance": (np.float64, len(marks), targets),
+        "slope": (np.float64, 2, numeric, targets),
+        "slope_variance": (np.float64, 2, numeric, targets),
+        "drift": (np.float64, encoder.width, targets),
+        "compounding": (np.float64, targets),
+        "growth": (np.float64, 2, 3, targets),
+        "tilt": (np.float64, replicates, targets),
+    }
+    parts = {name: checked(arrays, f"extrapolation.{name}", *form) for name, form in layout.items()}
+    placed = ((marks >= numeric) & (marks < encoder.width)).all() and -1 <= time < numeric
+    signed = all((parts[name] >= 0).all() for name in ("unseen_variance", "slope_variance", "growth"))
+    bounded = all((np.abs(part) < ABSURD).all() for part in parts.values())
+    require(
+        placed and signed and bounded and (parts["low"] <= parts["high"]).all(),
+        "its extrapolation is out of range",
+    )
+    return Extrapolation(**parts, unseen_features=marks, time=None if time < 0 else time)
 
 
 def _knots(description: Description, arrays: Arrays, field: Network) -> Knots:

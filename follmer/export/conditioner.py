@@ -8,6 +8,7 @@ import numpy as np
 from follmer.engine.conditioner import Ensemble
 from follmer.engine.model import Model
 from follmer.export.builder import Builder
+from follmer.export.extrapolation import Outside
 from follmer.export.law import F32, F64, Marginal, Table, bisect
 from follmer.kernels.training_spec import BEND, LOG_SCALE_LIMIT, SUMMARY_LIMIT
 
@@ -18,7 +19,16 @@ class Rows:
 
     g: Builder
     model: Model
-    features: str  # (rows, width), float32
+    encoded: str  # (rows, width), float32
+
+    @cached_property
+    def outside(self) -> Outside | None:
+        record = self.model.conditioner.extrapolation
+        return record and Outside(self.g, record, self.encoded)
+
+    @property
+    def features(self) -> str:
+        return self.outside.held if self.outside else self.encoded
 
     @cached_property
     def outputs(self) -> str:
@@ -61,6 +71,8 @@ class Rows:
                 "Add", mean, g("Mul", g("Sign", mean), g("Sub", g("Sub", g("Exp", excess), F64(1)), excess))
             )
         scale = g("Exp", g("Clip", log_scale, F64(-LOG_SCALE_LIMIT), F64(LOG_SCALE_LIMIT)))
+        if self.outside:
+            mean, scale = self.outside.applied(mean, scale, target)
         return g("Add", g("Mul", mean, unit), offset), g("Mul", scale, unit)
 
     def _gain_and_chances(self, target: int) -> tuple[str | None, list[str]]:

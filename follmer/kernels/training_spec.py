@@ -30,6 +30,7 @@ SUMMARY_LIMIT = (
     8.0  # on the standardised outputs that a field is given, since half precision needs them small
 )
 BEND = 1.0
+DISTANCE_LIMIT = 1e6  # in a feature's standard deviations; float32 resolves no more once it is squashed
 LEAST_RATE = 1e-12  # keeps the log of an event's chance finite
 PROBIT_LIMIT = 2e-6  # the least tail probability that float32 jitter resolves
 

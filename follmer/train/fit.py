@@ -16,8 +16,10 @@ from follmer.tables.training import TrainingSet
 from follmer.train.calibration import balanced, with_fitted_tails
 from follmer.train.crossfit import CrossFit, Task, fit_ensemble
 from follmer.train.examples import Examples
+from follmer.train.extrapolation import fit_extrapolation, locator, residual_size
 from follmer.train.feature_summary import summarise_features
 from follmer.train.field import fit_field
+from follmer.train.forecasting import with_forecasts
 from follmer.train.location import choose_link
 from follmer.train.regularisation import Stage
 from follmer.train.response import Outcomes, learn_supports, response_of, without_slips
@@ -132,4 +134,15 @@ def fit_stages(
     model = balanced(model, examples, data.targets, threads)
     model = with_shocks(model, learnt.held_out, data)
     progress("generator", 1.0)
+    if learnt.location is not None:
+        model = _extrapolating(model, examples, learnt.location, search.stages[LOCATION], settings)
     return Fit(model, search.stages, learnt.held_out)
+
+
+def _extrapolating(model: Model, examples: Examples, task: Task, stage: Stage, settings: Settings) -> Model:
+    encoder, conditioner, size = model.encoder, model.conditioner, residual_size(model.residuals)
+    locate = locator(conditioner.ensembles[0], conditioner.reach, settings.threads)
+    found = fit_extrapolation(encoder, examples, locate, size)
+    if encoder.time is not None and (time := encoder.used.index(encoder.time)) != encoder.exposure:
+        found = with_forecasts(found, time, locate, size, task, stage, settings)
+    return replace(model, conditioner=replace(conditioner, extrapolation=found))

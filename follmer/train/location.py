@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
 from follmer.engine.conditioner import Conditioned, Conditioner
 from follmer.engine.response import Response
 from follmer.kernels.cpu.law import CpuLawSampler
 from follmer.kernels.cpu.stack import Stack
 from follmer.kernels.law_spec import Curve, Laws, Support
+from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import LOG_SCALE_LIMIT, Loss, PiecewiseLinearEncoding, mean_link
 from follmer.progress import Progress
 from follmer.train.crossfit import CrossFit, Task, run_trial
@@ -151,5 +152,40 @@ def future_size(task: Task, crossed: CrossFit) -> np.ndarray:
         widths = examples.widths[own][:, target] / scale
         excess = np.clip(size([first, second], widths) / size([pair, pair], widths) - 1, 0, 1)
         flattery = min(CONDITIONER.flattery_rows / rows, CONDITIONER.most_flattery)
-        sizes[dataset, target] = np.sqrt(1 - (1 - 2 / folds) * excess) * (1 + flattery)
+        # The size of the residuals is itself estimated, as in Student's t.
+        student = stdtrit(max(len(body) - 1, 1), 0.95) / ndtri(0.95)
+        sizes[dataset, target] = np.sqrt(1 - (1 - 2 / folds) * excess) * (1 + flattery) * student
     return sizes
+
+
+def with_steady_scale(task: Task, crossed: CrossFit) -> CrossFit:
+    """In a small table, log s drawn towards its mean, since the network also fits the luck of single rows.
+
+    The share of its variation that is kept is the posterior mean, under a Laplace likelihood for the held-out
+    residuals.
+    """
+    examples, ensemble = task.examples, crossed.ensemble
+    datasets, rows, targets = examples.targets.shape
+    if rows >= CONDITIONER.small_rows:
+        return crossed
+    outputs = crossed.outputs.copy()
+    weight, bias = ensemble.network.weights[-1].copy(), ensemble.network.biases[-1].copy()
+    shares = np.linspace(0, 1, 41)
+    for dataset, target in np.ndindex(datasets, targets):
+        body, place = examples.widths[dataset, :, target] >= 0, targets + target
+        if not body.any():
+            continue
+        cell, weights = (dataset, body, target), examples.weights[body] / examples.weights[body].sum()
+        errors = examples.targets[cell] - mean_link(outputs[cell].astype(np.float64), task.constants[target])
+        errors = np.hypot(errors, examples.widths[cell] / 4) + 1e-12
+        log_scale = outputs[dataset, body, place].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
+        centre, count = weights @ log_scale, 1 / (weights @ weights)
+        cost = count * np.log(np.exp(-shares[:, None] * (log_scale - centre)) @ (weights * errors))
+        cost += shares * CONDITIONER.steady_rows / count
+        share = np.float32(np.average(shares, weights=np.exp(cost.min() - cost)))
+        members = slice(dataset * ensemble.folds, (dataset + 1) * ensemble.folds)
+        weight[members, :, place] *= share
+        for values in (bias[members], outputs[dataset]):
+            values[:, place] = centre + share * (values[:, place] - centre)
+    network = Network((*ensemble.network.weights[:-1], weight), (*ensemble.network.biases[:-1], bias))
+    return CrossFit(replace(ensemble, network=network), outputs, crossed.apart)

@@ -93,8 +93,8 @@ class ConditionerPolicy:
         Regularisation("sparse", decay=0.1, lasso=0.7),
         Regularisation("exact", decay=0.03),
         Regularisation("coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000),
-        Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128),
-        Regularisation("ramps", decay=0.15, bins=128),
+        Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128, least_rows=30),
+        Regularisation("ramps", decay=0.15, bins=128, least_rows=30),
     )
     favourites: tuple[str, ...] = ("sparse", "sparse ramps")  # tried first, to set the pace for the others
     budgets: tuple[Budget, ...] = (
@@ -116,6 +116,10 @@ class ConditionerPolicy:
     # count.
     flattery_rows: float = 30.0
     most_flattery: float = 0.06
+    # In a smaller table, log s keeps only the share β of its variation that held-out rows support. The prior
+    # on β is exp(−β·steady_rows/rows).
+    small_rows: int = 1000
+    steady_rows: float = 200.0
     interval_levels: tuple[float, float] = (0.8, 0.96)  # where the gain from averaging folds is measured
     relaxed_passes: int = 8
     relaxed_steps: tuple[int, int] = (400, 3000)  # a small table cannot tell two such fits apart
@@ -252,6 +256,44 @@ class PaperPolicy:
     slack: float = 5e-3  # the last gains in the mean are too small for the held-out loss to show
 
 
+@dataclass(frozen=True)
+class ExtrapolationPolicy:
+    """Rows outside a feature's range, or with an unseen category."""
+
+    windows: tuple[float, float] = (0.2, 0.6)  # shares of a range, from its edge, that slopes are taken over
+    bend: float = 2.5  # a slope that differs between the windows may go on changing by this many times that
+    doubt: float = 0.1  # and any slope by this share of itself
+    standard_errors: float = 2.0  # of a regression slope, that even a column with no effect is allowed
+    edge_rows: int = 32  # the rows nearest an edge, at which its slope is measured
+    level_rows: int = 512  # at which a category's levels are compared
+    probe_rows: int = 4096  # over all columns, so that a wide table takes fewer for each
+
+
+@dataclass(frozen=True)
+class ForecastPolicy:
+    """Forward validation."""
+
+    # Shares of the distinct times.
+    origins: tuple[float, ...] = (0.5, 0.58, 0.66, 0.73, 0.8, 0.86, 0.91, 0.96)
+    many_rows: int = 5000  # a table this large takes every other origin
+    steps: int = 1200  # at most, for each origin's network
+    least_times: int = 4  # with fewer, time is extrapolated as any other column is
+    scored_rows: int = 1000  # after each origin
+    # An error counts in inverse proportion to its horizon plus this share of the period, since far errors
+    # mostly repeat each other.
+    near_horizon: float = 0.05
+    recency: float = 4.0  # and in proportion to this power of the share of rows that its network knew
+    trend_rows: int = 256
+    trend_times: int = 13
+    recent: float = 0.3  # the share of the period that the recent trend is taken over
+    # Shares of the whole period's trend and of the recent one. The first within `slack` of the best is taken.
+    blends: tuple[tuple[float, float], ...] = ((1, 0), (0.5, 0), (0, 0), (0.5, 0.5), (0, 1))
+    slack: float = 0.02  # in log likelihood a row
+    ridge: float = 0.02  # on how a row's trend depends on its features
+    outlier: float = 3.5  # an error counts as at most this many standard deviations
+    doubt: float = 0.05  # a trend may change by this share of itself, however steady it has been
+
+
 SUPPORT = SupportPolicy()
 SHOCKS = ShockPolicy()
 TAILS = TailPolicy()
@@ -262,3 +304,5 @@ SHORTCUTS = ShortcutPolicy()
 REPLICATES = ReplicatePolicy()
 DEBIASING = DebiasingPolicy()
 PAPER = PaperPolicy()
+EXTRAPOLATION = ExtrapolationPolicy()
+FORECAST = ForecastPolicy()

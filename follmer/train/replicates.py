@@ -22,6 +22,7 @@ from follmer.train.clusters import RandomEffects
 from follmer.train.crossfit import CrossFit, Task, cross_fit, steps_a_pass, unpenalised
 from follmer.train.debiasing import ResidualRegression
 from follmer.train.examples import Examples
+from follmer.train.extrapolation import tilted
 from follmer.train.field import field_members, field_problem, with_inputs
 from follmer.train.fit import EVENTS, FIELD, LOCATION, Fit
 from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, replay_schedule
@@ -70,7 +71,7 @@ def retrain(
         learnt = learn_stages(
             examples, drawn, model.response.supports, model.conditioner.exposure, repeat, settings.threads
         )
-        conditioner = learnt.held_out.conditioner
+        conditioner = tilted(learnt.held_out.conditioner, model.conditioner.extrapolation, numbers)
         model = replace(
             model, kind="bootstrap", conditioner=conditioner, field=learnt.field, residuals=learnt.residuals
         )

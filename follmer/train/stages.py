@@ -14,7 +14,7 @@ from follmer.tables.training import TrainingSet
 from follmer.train.crossfit import CrossFit, Task
 from follmer.train.events import balancing_bias, event_task, gains
 from follmer.train.examples import Examples
-from follmer.train.location import future_size
+from follmer.train.location import future_size, with_steady_scale
 from follmer.train.policy import CONDITIONER, TAILS
 from follmer.train.residuals import residual_law, score_examples
 from follmer.train.response import Outcomes, in_body, latent_examples
@@ -44,6 +44,7 @@ class Learnt:
         list[ResidualLaw]
     ]  # by data set and target; empty where the field learnt the values themselves
     field: Network
+    location: Task | None  # what the location network learnt, if there is one
 
 
 def examples_of(data: TrainingSet, seed: int, numbers: Sequence[int] = (0,)) -> Examples:
@@ -82,7 +83,7 @@ def learn_stages(
     response, located = networks.location(examples.take(used), outcomes.take(used), ignored)
     sizes = np.ones((datasets, targets))
     if located is not None:
-        task, crossed = located
+        task, crossed = located[0], with_steady_scale(*located)
         summary = np.empty((datasets, rows, 2 * targets), np.float32)
         summary[:, used] = crossed.outputs
         summary[:, ~used] = crossed.ensemble(examples.features[~used], threads)
@@ -117,4 +118,4 @@ def learn_stages(
     field = networks.field(latent.take(taught), np.ascontiguousarray(conditions))
     if ignored is not None:
         field.weights[0][:, ignored - conditions.shape[2]] = 0
-    return Learnt(conditioned, residuals, laws, field)
+    return Learnt(conditioned, residuals, laws, field, located[0] if located else None)
