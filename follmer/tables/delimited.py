@@ -60,32 +60,48 @@ def delimited_grid(open_text: Callable[[], IO[str]], expected: Sequence[str]) ->
 
 def _blocks(text: IO[str], separator: str, size: int, line: int) -> Iterator[tuple[int, bytes]]:
     """Whole, rightly quoted records as UTF-8, each block with the number of its first line."""
+    while block := text.read(size) + text.readline(MAX_RECORD):
+        if line == 1:
+            block = _with_plain_title(block, separator)
+        encoded = block.encode()
+        if '"' in block and not _quotes_pair_up(encoded, separator):
+            encoded = _requoted(block, text, separator, line).encode()
+        if len(encoded) > MAX_RECORD and not encoded.endswith((b"\n", b"\r")):
+            raise FollmerError(f"line {line + _line_ends(encoded)} has over {MAX_RECORD:,} characters.")
+        yield line, encoded
+        line += _line_ends(encoded)
+
+
+def _quotes_pair_up(block: bytes, separator: str) -> bool:
+    """Whether the quotes open and close cells in turn, as programs write them."""
+    codes = np.frombuffer(b"\n" + block + b"\n", np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    edges = np.zeros(256, bool)
+    edges[list(f'{separator}\r\n"'.encode())] = True
+    outside = np.concatenate([codes.take(quotes[::2] - 1), codes.take(quotes[1::2] + 1)])
+    return len(quotes) % 2 == 0 and bool(edges.take(outside).all())
+
+
+def _requoted(rest: str, text: IO[str], separator: str, line: int) -> str:
+    """A block without spaces outside quotes, and with the lines of `text` that end its last cell."""
     inner = f"[^{separator}\\r\\n]"
     padded = re.compile(rf'(?<!{inner}) *+({_INSIDE}(?:"|\Z)) *+(?!{inner})')
     # A quote opens a cell, which must end at the closing one, or lies inside a cell, as in 5" nail.
     quoting = re.compile(rf'(?:[^"]++|(?<!{inner}){_INSIDE}"(?!{inner})|(?<={inner})")*+')
-    while rest := text.read(size) + text.readline(MAX_RECORD):
-        if line == 1:
-            rest = _with_plain_title(rest, separator)
-        checked = []
-        while '"' in rest:
-            if ' "' in rest or '" ' in rest:  # spaces outside a cell's quotes would make them part of it
-                rest = padded.sub(r"\1", rest)
-            end = quoting.match(rest).end()  # type: ignore[union-attr]
-            checked.append(rest[:end])
-            if not (rest := rest[end:]):
-                break
-            if len(rest) > MAX_RECORD or not _UNCLOSED.match(rest) or not (more := _through_a_quote(text)):
-                raise FollmerError(
-                    f"line {line + _line_ends(''.join(checked).encode())} has a stray or unclosed quote "
-                    '("). Remove it, or double it and quote the cell.'
-                )
-            rest += more
-        block = "".join([*checked, rest]).encode()
-        if len(block) > MAX_RECORD and not block.endswith((b"\n", b"\r")):
-            raise FollmerError(f"line {line + _line_ends(block)} has over {MAX_RECORD:,} characters.")
-        yield line, block
-        line += _line_ends(block)
+    checked = []
+    while True:
+        if ' "' in rest or '" ' in rest:
+            rest = padded.sub(r"\1", rest)
+        end = quoting.match(rest).end()  # type: ignore[union-attr]
+        checked.append(rest[:end])
+        if not (rest := rest[end:]):
+            return "".join(checked)
+        if len(rest) > MAX_RECORD or not _UNCLOSED.match(rest) or not (more := _through_a_quote(text)):
+            raise FollmerError(
+                f"line {line + _line_ends(''.join(checked).encode())} has a stray or unclosed quote "
+                '("). Remove it, or double it and quote the cell.'
+            )
+        rest += more
 
 
 def _with_plain_title(block: str, separator: str) -> str:
