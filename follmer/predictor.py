@@ -11,7 +11,7 @@ from follmer.engine.limits import MAX_DRAWS, whole_number
 from follmer.engine.model import Model
 from follmer.engine.modelfile import save_model
 from follmer.engine.options import Options, RunOptions, chosen_options
-from follmer.engine.sampling import DEFAULTS, as_noise, resolve_seed
+from follmer.engine.sampling import DEFAULTS, as_noise, on_host, resolve_seed
 from follmer.engine.shocks import grouping
 from follmer.errors import FollmerError
 from follmer.progress import progress_bar
@@ -54,16 +54,19 @@ class Predictor:
         step_noise: Any = None,
         first_row: int = 0,
         dtype: Any = "float64",
+        device: Any = None,
         **run_options: Unpack[RunOptions],
-    ) -> np.ndarray:
+    ) -> Any:
         """Draws from each row's law: (rows, n_samples).
 
         Rows that share a value of `groups`, a column's name or one value a row, share a shock.
         `noise` is the starting noise, shaped as the result, and sets `n_samples`. A stochastic solver also
         takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
-        parts of a table get the draws that the whole would. `dtype` may be "float32".
+        parts of a table get the draws that the whole would. `dtype` may be "float32". With
+        `device="cuda"` the result is a torch tensor that stays on the GPU. `X` and the noise may be tensors.
         """
         model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        X = on_host(X)
         features = model.encoder.encode_lazily(X)
         noise, step_noise = _noise(model, "noise", noise, 3), _noise(model, "step_noise", step_noise, 4)
         given = step_noise if noise is None else noise
@@ -81,6 +84,7 @@ class Predictor:
             step_noise=step_noise,
             dtype=dtype,
             grouping=grouping(model, X, groups, options),
+            device=device,
         )
         return _shaped(model, draws)
 
@@ -331,7 +335,7 @@ class Predictor:
 
     def _inputs(self, X: Any, run_options: RunOptions) -> tuple[Model, np.ndarray, Options]:
         model = self._fitted()
-        return model, model.encoder.encode(X), chosen_options(self._default_options(), run_options)
+        return model, model.encoder.encode(on_host(X)), chosen_options(self._default_options(), run_options)
 
 
 def _shaped(model: Model, values: np.ndarray) -> np.ndarray:

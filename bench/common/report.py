@@ -18,7 +18,8 @@ def markdown(title: str, rows: Iterable[Row]) -> str:
     listed = list(rows)
     if not listed:
         return ""
-    lines = [listed[0], ["---"] * len(listed[0]), *(row.values() for row in listed)]
+    headings = list(dict.fromkeys(heading for row in listed for heading in row))
+    lines = [headings, ["---"] * len(headings), *([row.get(name, "") for name in headings] for row in listed)]
     return f"{title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines) + "\n"
 
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from follmer.engine.backends import get_law_sampler, get_sampler
+from follmer.engine.backends import get_law_sampler, get_sampler, required_device
 from follmer.engine.conditioner import Conditioned
 from follmer.engine.model import KNOT_REACH, Model
 from follmer.engine.options import Options, table_for
@@ -27,7 +27,7 @@ def is_stochastic(model: Model, options: Options) -> bool:
 def wants_flow(options: Options) -> bool:
     """Whether the caller asked for the flow itself, so that nothing may stand in for it."""
     own_solver = options.solver is None and options.steps is None and options.closing_step
-    return options.precision != "auto" or not own_solver or options.backend in ("torch", "triton")
+    return options.precision != "auto" or not own_solver or options.backend == "torch"
 
 
 def knot_count(model: Model, options: Options) -> int:
@@ -45,7 +45,7 @@ def reads_knots(model: Model, options: Options, draws: int) -> bool:
 def drawing_path(model: Model, options: Options, draws: int) -> str:
     """What makes this many draws a row, for the user."""
     if reads_knots(model, options, draws):
-        return "cpu fused knots"
+        return f"{required_device().name if options.backend == 'triton' else 'cpu'} fused knots"
     return get_sampler(model, options)[1].path
 
 
@@ -57,7 +57,8 @@ def rows_per_chunk(model: Model, draws: int, options: Options | None = None) -> 
 
 def states(sampler: Sampler, conditions: np.ndarray, noise: np.ndarray, replicates: int) -> np.ndarray:
     """The flow's final states from `noise`, (replicates|1, rows|1, draws, targets), in float32."""
-    return _integrate(sampler, _batch(conditions, noise.shape[2:], np.zeros(replicates, np.uint64), noise))
+    batch = _batch(conditions, noise.shape[2], Counters(np.zeros(replicates, np.uint64)), noise)
+    return _integrate(sampler, batch, noise.shape[3])
 
 
 def flow_knots(sampler: Sampler, conditions: np.ndarray, count: int, replicates: int) -> Curve:
@@ -145,11 +146,8 @@ class RowLaws:
             maps.body_scores(laws, scores, given[..., 0])
         counters = noise if isinstance(noise, Counters) else counters
         counters = counters or Counters(np.zeros(model.replicates, np.uint64))
-        batch = _batch(self.rows.conditions, shape, counters.keys, given)
-        batch = replace(
-            batch, first_row=counters.first_row, first_draw=counters.first_draw, step_noise=step_noise
-        )
-        final = _integrate(get_sampler(model, self.options)[1], batch)
+        batch = replace(_batch(self.rows.conditions, shape[0], counters, given), step_noise=step_noise)
+        final = _integrate(get_sampler(model, self.options)[1], batch, model.targets)
         if model.targets == 1:
             return maps.draw(laws, scores, out[..., 0], final[..., 0])
         for target, own in enumerate(self.normal_scores(final)):
@@ -178,18 +176,15 @@ class RowLaws:
         return RowLaws(self.model, own, self.rows).knots
 
 
-def _batch(
-    conditions: np.ndarray, shape: tuple[int, ...], keys: np.ndarray, noise: np.ndarray | None
-) -> Batch:
-    ones = np.ones((1, conditions.shape[1], shape[1]))
+def _batch(conditions: np.ndarray, draws: int, counters: Counters, noise: np.ndarray | None) -> Batch:
     given = None if noise is None else np.ascontiguousarray(noise, np.float32)
-    return Batch(conditions, 0 * ones, ones, shape[0], keys, noise=given)
+    return Batch(conditions, draws, counters.keys, counters.first_row, counters.first_draw, given)
 
 
-def _integrate(sampler: Sampler, batch: Batch) -> np.ndarray:
-    out = np.empty((len(batch.keys), batch.rows, batch.draws, batch.location.shape[2]))
+def _integrate(sampler: Sampler, batch: Batch, targets: int) -> np.ndarray:
+    out = np.empty((len(batch.keys), batch.rows, batch.draws, targets), np.float32)
     sampler.draw(batch, out)
-    return out.astype(np.float32)
+    return out
 
 
 _shared_knots: "WeakKeyDictionary[Model, dict[tuple[int, bytes], Curve]]" = WeakKeyDictionary()

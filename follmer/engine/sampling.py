@@ -5,7 +5,10 @@ Noise is keyed by a row's global number, so chunks, threads and processes cannot
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,12 @@ from follmer.engine.laws import CHUNK_VALUES, RowLaws, rows_per_chunk
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
+from follmer.engine.placement import Work, gpu_draws, run_on_best
 from follmer.engine.shocks import Grouping, shared_noise
 from follmer.errors import FollmerError
 from follmer.kernels.law_spec import Counters
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.kernels.sampling_spec import NOISE_COLUMN, adds_noise, noisy_steps
+from follmer.kernels.sampling_spec import adds_noise, by_table_row, noisy_steps
 from follmer.tables.encoder import LazyFeatures
 
 DEFAULTS = Options()
@@ -47,31 +51,45 @@ def sample(
     step_noise: np.ndarray | None = None,
     dtype: DTypeLike = np.float64,
     grouping: Grouping | None = None,
-) -> np.ndarray:
-    """(replicates, rows, draws, targets).
+    device: Any = None,
+) -> Any:
+    """(replicates, rows, draws, targets): an array, or a torch tensor if `device` names a GPU.
 
     `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
     draws, kind = draw_count(draws), result_type(dtype)
-    shape = (len(features), draws, model.targets)
-    require_memory(model.replicates * math.prod(shape) * kind.itemsize // 8)
+    shape = (model.replicates, len(features), draws, model.targets)
     table = table_for(model, options)
     if noise is not None or step_noise is not None:
-        check_noise(table, shape, noise, step_noise)
+        check_noise(table, shape[1:], noise, step_noise)
         if grouping is not None:
             raise FollmerError("groups make the noise themselves, so they cannot go with your own")
+    if grouping is not None and options.backend in ("auto", "triton"):
+        options = replace(options, backend="cpu")
 
-    out = np.empty((model.replicates, *shape), kind)
-    for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
-        place, steps = out[:, rows, part], None
-        if step_noise is not None:
-            steps = np.zeros((len(table), *place.shape), np.float32)
-            steps[table[:, NOISE_COLUMN] != 0] = step_noise[:, None, rows, part]
-        given = None if noise is None else noise[None, rows, part]
-        if grouping is not None:
-            given = shared_noise(laws, grouping[rows], counters, seed, part)
-        laws.draw(counters if given is None else given, place, draws, counters, steps)
-    return out
+    def fill(out: Any, options: Options) -> Any:
+        if options.backend == "triton":
+            counters = job_counters(model, seed, first_row)
+            gpu_draws(model, options, draws, counters, noise, step_noise).fill(features, out)
+            return out
+        for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
+            steps = None if step_noise is None else by_table_row(table, step_noise[:, rows, part], shape[0])
+            given = counters if noise is None else noise[None, rows, part]
+            if grouping is not None:
+                given = shared_noise(laws, grouping[rows], counters, seed, part)
+            laws.draw(given, out[:, rows, part], draws, counters, steps)
+        return out
+
+    if device is not None and str(device) != "cpu":
+        from follmer.engine.tensors import filled_tensor
+
+        return filled_tensor(shape, kind, device, options, fill)
+    require_memory(math.prod(shape) * kind.itemsize // 8)
+    return run_on_best(
+        options,
+        lambda: Work.of(model, options, shape[1], draws, draws * model.targets * kind.itemsize),
+        partial(fill, np.empty(shape, kind)),
+    )
 
 
 def moments(
@@ -108,16 +126,20 @@ def chunks(
     stored: bool = True,
 ) -> Iterator[tuple[tuple[slice, slice], RowLaws, Counters]]:
     """The rows and draws of each chunk of a job, with their laws and their noise."""
-    first_row = whole_number("first_row", first_row, 0, 2**62)
-    keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
+    start_of_job = job_counters(model, seed, first_row)
     height = rows_per_chunk(model, draws if stored else draws // _UNSTORED, options)
     span = max(1, CHUNK_VALUES // (model.replicates * model.targets))
     for top in range(0, len(features), height):
         rows = slice(top, top + height)
         laws = RowLaws.of(model, features[rows], options)
         for start in range(0, draws, span):
-            counters = Counters(keys, first_row + top, start, packed=model.knots is not None)
+            counters = Counters(start_of_job.keys, start_of_job.first_row + top, start, start_of_job.packed)
             yield (rows, slice(start, min(start + span, draws))), laws, counters
+
+
+def job_counters(model: Model, seed: int, first_row: int) -> Counters:
+    keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
+    return Counters(keys, whole_number("first_row", first_row, 0, 2**62), packed=model.knots is not None)
 
 
 def result_type(dtype: Any) -> np.dtype:
@@ -127,9 +149,17 @@ def result_type(dtype: Any) -> np.dtype:
     raise FollmerError(f"dtype must be float64 or float32, not {dtype!r}")
 
 
+def on_host(data: Any) -> Any:
+    """A torch tensor, on any device, as an array. Anything else is left alone, and torch is not imported."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(data, torch.Tensor):
+        return data
+    return (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True)
+
+
 def as_noise(name: str, given: Any) -> np.ndarray | None:
     try:
-        return None if given is None else np.asarray(given, np.float32)
+        return None if given is None else np.asarray(on_host(given), np.float32)
     except (TypeError, ValueError):
         raise FollmerError(f"{name} must be an array of numbers") from None
 

@@ -11,6 +11,7 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
+from follmer.jobs.placement import placed_here
 from follmer.jobs.streaming import batch_rows, estimated_rows
 from follmer.jobs.work import Draws, Job, PredictRequest
 from follmer.progress import progress_bar
@@ -76,12 +77,14 @@ def run_job(
 
 
 def _run_here(job: Job, files: Files, bar: bool) -> tuple[Done, list[str]]:
-    path, reached = job.path(), 0.0
+    reached = 0.0
     with (
         open_table(files.conditions, files.encoding, job.model.encoder.used, files.sheet) as table,
         progress_bar(bar) as progress,
     ):
         find_columns(table.names, job.keep)
+        job = placed_here(job, lambda: estimated_rows(files.conditions, table))
+        path = job.path()
         total = max(estimated_rows(files.conditions, table), 1) if bar else 1
 
         def advance(rows: float) -> None:

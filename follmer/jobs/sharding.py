@@ -19,6 +19,7 @@ from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError
 from follmer.jobs.cluster import Cluster, connected
 from follmer.jobs.folder import Folder
+from follmer.jobs.placement import placed_on_cluster
 from follmer.jobs.streaming import batch_rows
 from follmer.jobs.work import Job
 from follmer.phrases import counted
@@ -28,6 +29,7 @@ from follmer.tables.reader import explained
 
 # About 128 MB and a second of one core, beside which a task's overhead is small and a lost one is cheap.
 _PART_VALUES = 1 << 24
+_OPTIONS = "solver or back end"
 _ROW_COST = 64  # reading a row and its location and scale take as long as about this many draws
 
 Stamps = dict[Path, tuple[int, int]]  # each file's size and time of change
@@ -61,6 +63,8 @@ def run_sharded(
 
     notices, paths = Notices(), set()
     with connected(client) as cluster:
+        earlier = (folder.record() or {}).get(_OPTIONS, {}).get("backend")
+        job = placed_on_cluster(job, sum(dataset.files.values()), cluster, earlier)
         folder.claim(_record(job, dataset, size, cluster))
         finished = skipped = count - sum(1 for _ in missing())
         if skipped < count:
@@ -88,8 +92,7 @@ def _rehearse(job: Job, dataset: Dataset, suffix: str) -> None:
     """The job on no rows, so that a wrong column or format is found before the folder is claimed."""
     empty = replace(next(dataset.parts(1)), rows=range(0))
     with tempfile.TemporaryDirectory(prefix="follmer-") as scratch:
-        here = replace(job, options=replace(job.options, backend="cpu"))
-        here.run(read_part(empty, dataset.schema, 1), os.path.join(scratch, f"empty{suffix}"))
+        job.on("cpu").run(read_part(empty, dataset.schema, 1), os.path.join(scratch, f"empty{suffix}"))
 
 
 def _record(job: Job, dataset: Dataset, size: int, cluster: Cluster) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def _record(job: Job, dataset: Dataset, size: int, cluster: Cluster) -> dict[str
         "input": sha256(os.fsencode(listing)).hexdigest(),
         "seed": job.seed,
         "request": asdict(job.work) | {"keep": job.keep},
-        "solver or back end": asdict(replace(job.options, threads=None)),
+        _OPTIONS: asdict(replace(job.options, threads=None)),
         "size of part": size,
     }
 

@@ -63,7 +63,7 @@ def encoded_pieces(
 
 
 def estimated_rows(path: str, table: TableStream) -> float:
-    """For plain text, from the length of the first lines. It only scales a progress bar."""
+    """For plain text, from the length of the first lines."""
     if table.rows is not None:
         return table.rows
     if not (os.path.isfile(path) and path.lower().endswith((".csv", ".tsv", ".txt"))):

@@ -6,7 +6,7 @@ Noise is keyed by a row's number in the whole table, so the two give the same re
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,15 +15,18 @@ import numpy as np
 import pyarrow as pa
 
 from follmer.engine import sampling
-from follmer.engine.laws import drawing_path
+from follmer.engine.laws import FINE_KNOTS, drawing_path, knot_count
 from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
+from follmer.engine.placement import Work
+from follmer.engine.selfcheck import GpuFailure
 from follmer.engine.shocks import grouping
 from follmer.errors import FollmerError
 from follmer.jobs.long_rows import draw_in_parts
 from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
 from follmer.statistics import intervals, probabilities, summaries
+from follmer.statistics.marginals import LAW_DRAWS, MEAN_DRAWS
 from follmer.tables.by_row import one_number
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
@@ -41,6 +44,13 @@ class Draws:
 
     def values_a_row(self, model: Model) -> int:
         return model.replicates * draw_count(self.draws) * model.targets
+
+    def estimate(self, model: Model, options: Options, rows: float) -> Work:
+        return Work.of(model, options, rows, self.draws, 8 * self.draws * model.targets)
+
+    def rehearse(self, model: Model, piece: Piece, options: Options) -> None:
+        """Launch each kernel that the job will. More draws than any model has knots choose no other."""
+        sampling.sample(model, piece.features, min(self.draws, FINE_KNOTS), 0, options)
 
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
         """Yields how far through the table it has come."""
@@ -98,6 +108,17 @@ class PredictRequest:
             self.mean + len(self.quantiles) + 2 * len(self.intervals) + len(self.thresholds)
         ) * model.targets
 
+    def estimate(self, model: Model, options: Options, rows: float) -> Work:
+        several = MEAN_DRAWS * self.mean + LAW_DRAWS * bool(
+            self.quantiles or self.intervals or self.thresholds
+        )
+        return Work.of_flow(
+            model, options, rows, several if model.targets > 1 else knot_count(model, options)
+        )
+
+    def rehearse(self, model: Model, piece: Piece, options: Options) -> None:
+        self._answers(model, piece, 0, options)
+
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
         for piece in pieces:
             behind(out.write, self._answers(job.model, piece, job.seed, job.options), piece.kept)
@@ -143,6 +164,21 @@ class Job:
     options: Options
     keep: tuple[str, ...]  # columns to carry to the output
     values_a_row: int
+
+    def on(self, backend: str) -> "Job":
+        return replace(self, options=replace(self.options, backend=backend))
+
+    def repays_a_gpu(self, rows: float, threads: int | None) -> bool:
+        return self.work.estimate(self.model, self.options, rows).repays_a_gpu(threads)
+
+    def gpu_failure(self) -> GpuFailure | None:
+        """Why this machine's GPU cannot do the job, from a trial on one made-up row."""
+        piece = Piece(0, np.zeros((1, self.model.encoder.width), np.float32), None)
+        try:
+            self.work.rehearse(self.model, piece, self.on("triton").options)
+        except GpuFailure as failure:
+            return failure
+        return None
 
     def path(self) -> str:
         """What runs it on this machine."""

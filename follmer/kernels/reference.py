@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from follmer.kernels.noise import normals
-from follmer.kernels.sampling_spec import TAIL_REACH, Batch, Flow, Transform
+from follmer.kernels.sampling_spec import Batch, Flow
 
 # Trajectories held at once, which bounds the activations whatever the batch.
 TRAJECTORIES = 1 << 15
@@ -40,21 +40,6 @@ def integrate(
     return z
 
 
-def to_response(
-    z: torch.Tensor, location: torch.Tensor, scale: torch.Tensor, transform: Transform
-) -> torch.Tensor:
-    """Apply the output transform. Targets lie along the last axis."""
-    atoms, gaps, whole, lower, upper = (
-        torch.tensor(part, device=z.device)
-        for part in (transform.atoms, transform.gaps, transform.whole, transform.lower, transform.upper)
-    )
-    excess = (z.abs() - transform.tail).clamp(0, TAIL_REACH)
-    y = location + scale * (z.clamp(-transform.tail, transform.tail) + z.sign() * excess.expm1()).double()
-    for atom, gap in zip(atoms.T, gaps.T, strict=True):
-        y = torch.maximum(y - gap, torch.minimum(y, atom))
-    return torch.where(whole > 0, (y + 0.5).floor(), y).clamp(lower, upper)
-
-
 class ReferenceSampler:
     def __init__(self, flow: Flow, device: str = "cpu") -> None:
         self.flow, self.device, self.path = flow, device, f"torch {device} float32"
@@ -62,27 +47,18 @@ class ReferenceSampler:
         self.biases = [self._tensor(bias) for bias in flow.field.biases]
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:
-        for rows in self._row_groups(batch):
-            out[:, rows] = self._responses(batch, rows).cpu().numpy()
-
-    def moments(self, batch: Batch, out: np.ndarray) -> None:
-        for rows in self._row_groups(batch):
-            variance, mean = torch.var_mean(self._responses(batch, rows), dim=2, correction=0)
-            out[:, rows] = torch.stack([mean, variance], dim=-1).cpu().numpy()
+        size = max(1, TRAJECTORIES // (len(batch.keys) * batch.draws))
+        for start in range(0, batch.rows, size):
+            rows = slice(start, min(start + size, batch.rows))
+            out[:, rows] = self._states(batch, rows).cpu().numpy()
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array, device=self.device)
 
-    def _row_groups(self, batch: Batch) -> list[slice]:
-        size = max(1, TRAJECTORIES // (len(batch.keys) * batch.draws))
-        return [slice(start, min(start + size, batch.rows)) for start in range(0, batch.rows, size)]
-
-    def _responses(self, batch: Batch, rows: slice) -> torch.Tensor:
+    def _states(self, batch: Batch, rows: slice) -> torch.Tensor:
         targets = self.flow.targets
         shape = (len(batch.keys), rows.stop - rows.start, batch.draws)
-        conditions, location, scale = (
-            self._tensor(part[:, rows, None]) for part in (batch.conditions, batch.location, batch.scale)
-        )
+        conditions = self._tensor(batch.conditions[:, rows, None])
 
         def field(z: torch.Tensor, t: float, sigma: float) -> torch.Tensor:
             parts = (z, z.new_tensor([t, sigma]), conditions)
@@ -100,5 +76,4 @@ class ReferenceSampler:
         def step_noise(step: int) -> torch.Tensor:
             return noise(step + 1, None if batch.step_noise is None else batch.step_noise[step])
 
-        z = integrate(field, self.flow.table, noise(0, batch.noise), step_noise)
-        return to_response(z, location, scale, self.flow.transform)
+        return integrate(field, self.flow.table, noise(0, batch.noise), step_noise)

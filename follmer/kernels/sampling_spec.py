@@ -5,10 +5,10 @@ A back end runs, for each (replicate, row, draw) and each row of the solver tabl
     u = field(z, t, σ, condition)
     z, m = a·z + b·u + c·m + s·ξ,   p·z + q·u
 
-from `z` = standard normal noise and `m` = 0, and ends with the output transform.
+from `z` = standard normal noise and `m` = 0, and returns the final `z`, in float32.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -16,8 +16,6 @@ import numpy as np
 TABLE_COLUMNS = ("t", "sigma", "a", "b", "c", "s", "p", "q")
 TIME_INPUTS = 2  # the field reads the table's first two columns
 NOISE_COLUMN = TABLE_COLUMNS.index("s")
-# A draw may run this far into the exponential tail, so that it stays finite in float32.
-TAIL_REACH = 30.0
 
 
 def noisy_steps(table: np.ndarray) -> int:
@@ -27,6 +25,13 @@ def noisy_steps(table: np.ndarray) -> int:
 def adds_noise(table: np.ndarray) -> bool:
     """Whether a solver table is stochastic."""
     return noisy_steps(table) > 0
+
+
+def by_table_row(table: np.ndarray, step_noise: np.ndarray, replicates: int) -> np.ndarray:
+    """From (noisy steps, rows, draws, targets) to the `step_noise` of a `Batch`."""
+    steps = np.zeros((len(table), replicates, *step_noise.shape[1:]), np.float32)
+    steps[table[:, NOISE_COLUMN] != 0] = step_noise[:, None]
+    return steps
 
 
 class BackendUnavailable(RuntimeError):
@@ -67,37 +72,11 @@ class Network:
 
 
 @dataclass(frozen=True, eq=False)
-class Transform:
-    """The monotone last step, from the final state `z` to the response. All arrays are float64.
-
-    1. Tails, in float32: with `e = clip(|z| − tail, 0, TAIL_REACH)`,
-       `r = clip(z, −tail, tail) + sign(z)·(exp(e) − 1)`.
-    2. Units, in float64 from here on: `y = location + scale·r`.
-    3. Point masses, lowest first: `y = max(y − gap, min(y, atom))`, which is flat for a stretch `gap`.
-    4. Whole numbers: `y = floor(y + 0.5)`.
-    5. Bounds: `y = clip(y, lower, upper)`.
-    """
-
-    tail: float  # infinite for no stretch
-    atoms: np.ndarray  # (targets, slots), rising among the slots in use
-    gaps: np.ndarray  # (targets, slots), 0 in an unused slot
-    whole: np.ndarray  # (targets,), 1 or 0
-    lower: np.ndarray  # (targets,)
-    upper: np.ndarray  # (targets,)
-
-    @staticmethod
-    def identity(targets: int, tail: float = np.inf) -> "Transform":
-        unused, unbounded = np.zeros((targets, 0)), np.full(targets, np.inf)
-        return Transform(tail, unused, unused, np.zeros(targets), -unbounded, unbounded)
-
-
-@dataclass(frozen=True, eq=False)
 class Flow:
     """All that stays the same from one batch of rows to the next."""
 
     field: Network  # ReLU, one member a replicate; its inputs are z, then t and σ, then the condition
     table: np.ndarray  # (evaluations, TABLE_COLUMNS), float64
-    transform: Transform
 
     @property
     def targets(self) -> int:
@@ -117,8 +96,6 @@ class Batch:
     """
 
     conditions: np.ndarray  # (replicates|1, rows, features), float32
-    location: np.ndarray  # (replicates|1, rows, targets), float64
-    scale: np.ndarray  # as location
     draws: int
     keys: np.ndarray  # (replicates,), uint64
     first_row: int = 0  # the global number of row 0, below 2⁶³
@@ -130,10 +107,6 @@ class Batch:
     def rows(self) -> int:
         return self.conditions.shape[1]
 
-    def in_state_units(self) -> "Batch":
-        """The same rows with location 0 and scale 1."""
-        return replace(self, location=np.zeros_like(self.location), scale=np.ones_like(self.scale))
-
 
 class Sampler(Protocol):
     """A flow whose weights are laid out for one back end. Many threads may call one sampler."""
@@ -141,7 +114,4 @@ class Sampler(Protocol):
     path: str  # what runs, for the user: "cpu fused bfloat16", say
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:
-        """Fill `out`: (replicates, rows, draws, targets), float64, C-contiguous."""
-
-    def moments(self, batch: Batch, out: np.ndarray) -> None:
-        """Fill `out`: (replicates, rows, targets, 2), float64, with the draws' mean and variance (ddof 0)."""
+        """Fill `out` with the final states: (replicates, rows, draws, targets), float32, C-contiguous."""

@@ -14,11 +14,11 @@ LEAST_LEVEL = 0.001  # a quantile further out would rest on a single draw
 
 def fixed_draws(laws: RowLaws, draws: int) -> np.ndarray:
     """(replicates, rows, targets, draws). Every row gets the same noise, so its place does not matter."""
-    return np.ascontiguousarray(laws.at(_even_noise(draws, laws.model.targets)).swapaxes(-1, -2))
+    return np.ascontiguousarray(laws.at(even_noise(draws, laws.model.targets)).swapaxes(-1, -2))
 
 
 @functools.lru_cache(maxsize=8)
-def _even_noise(draws: int, targets: int) -> np.ndarray:
+def even_noise(draws: int, targets: int) -> np.ndarray:
     """A Latin hypercube of opposite pairs: each target's noise is evenly spaced normal quantiles."""
     half = draws // 2
     random = normals(np.zeros(1, np.uint64), range(1), range(half), range(targets))[0, 0]
@@ -27,9 +27,13 @@ def _even_noise(draws: int, targets: int) -> np.ndarray:
     return np.concatenate([noise, np.zeros((1, targets)), -noise]).astype(np.float32)[None, None]
 
 
+def ranks(levels: np.ndarray, draws: int) -> list[int]:
+    return (levels * draws).astype(np.int64).tolist()
+
+
 def order_statistics(draws: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """From (..., targets, draws) to (..., levels, targets). Each is a draw, so whole numbers stay whole."""
-    return np.sort(draws)[..., (levels * draws.shape[-1]).astype(np.int64)].swapaxes(-1, -2)
+    return np.sort(draws)[..., ranks(levels, draws.shape[-1])].swapaxes(-1, -2)
 
 
 def shares(draws: np.ndarray, y: np.ndarray) -> np.ndarray:

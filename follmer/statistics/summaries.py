@@ -14,8 +14,16 @@ from follmer.engine.sampling import DEFAULTS
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.law import body_means, score_latents
 from follmer.statistics import normal
-from follmer.statistics.chunks import over_chunks
-from follmer.statistics.marginals import LAW_DRAWS, LEAST_LEVEL, MEAN_DRAWS, fixed_draws, order_statistics
+from follmer.statistics.chunks import GpuReading, over_chunks
+from follmer.statistics.marginals import (
+    LAW_DRAWS,
+    LEAST_LEVEL,
+    MEAN_DRAWS,
+    even_noise,
+    fixed_draws,
+    order_statistics,
+    ranks,
+)
 
 
 def checked_levels(levels: Any) -> np.ndarray:
@@ -35,15 +43,16 @@ def checked_levels(levels: Any) -> np.ndarray:
 def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
     """(replicates, rows, targets)."""
 
+    if model.targets == 1:
+        return over_chunks(model, features, options, 8, (1,), lambda laws, rows: law_means(laws)[..., None])
+
     def work(laws: RowLaws, rows: slice) -> np.ndarray:
-        if model.targets == 1:
-            return law_means(laws)[..., None]
         draws = fixed_draws(laws, MEAN_DRAWS)
         return draws.mean(axis=-1).clip(draws.min(axis=-1), draws.max(axis=-1))  # a constant stays exact
 
-    return over_chunks(
-        model, features, options, 8 if model.targets == 1 else MEAN_DRAWS, (model.targets,), work
-    )
+    noise = even_noise(MEAN_DRAWS, model.targets)[0]
+    on_gpu = GpuReading(noise, lambda draws: draws.mean(2).clip(draws.amin(2), draws.amax(2)))
+    return over_chunks(model, features, options, MEAN_DRAWS, (model.targets,), work, on_gpu)
 
 
 def law_means(row_laws: RowLaws) -> np.ndarray:
@@ -78,7 +87,9 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
         def from_draws(laws: RowLaws, rows: slice) -> np.ndarray:
             return order_statistics(fixed_draws(laws, LAW_DRAWS), levels)
 
-        return over_chunks(model, features, options, LAW_DRAWS + len(levels), shape, from_draws)
+        noise, places = even_noise(LAW_DRAWS, model.targets)[0], ranks(levels, LAW_DRAWS)
+        on_gpu = GpuReading(noise, lambda draws: draws.sort(2).values[:, :, places])
+        return over_chunks(model, features, options, LAW_DRAWS + len(levels), shape, from_draws, on_gpu)
 
     scores, order = normal.quantile(levels), np.argsort(levels)
     middle = int(np.abs(scores[order]).argmin())
@@ -87,11 +98,12 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
 
     def from_map(laws: RowLaws, rows: slice) -> np.ndarray:
         # Reading the knots, as many draws do, makes quantiles the exact inverse of the CDF.
-        values = laws.at(scores[None, None, :, None], MAX_DRAWS)[..., 0]
-        # Outwards from the median, since it is the far tails of a learnt map that can turn back.
-        for keep, outwards in ((np.maximum, order[middle:]), (np.minimum, order[middle::-1])):
-            for inner, outer in pairwise(outwards):
-                keep(values[..., inner], values[..., outer], out=values[..., outer])
-        return values[..., None]
+        return laws.at(scores[None, None, :, None], MAX_DRAWS)
 
-    return over_chunks(model, features, options, len(levels), shape, from_map)
+    on_gpu = GpuReading(scores[None, :, None], lambda draws: draws)
+    values = over_chunks(model, features, options, len(levels), shape, from_map, on_gpu)
+    # Outwards from the median, since it is the far tails of a learnt map that can turn back.
+    for keep, outwards in ((np.maximum, order[middle:]), (np.minimum, order[middle::-1])):
+        for inner, outer in pairwise(outwards):
+            keep(values[:, :, inner], values[:, :, outer], out=values[:, :, outer])
+    return values

@@ -20,7 +20,7 @@ from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.kernels.sampling_spec import TIME_INPUTS, Flow, Network, Transform, adds_noise
+from follmer.kernels.sampling_spec import TIME_INPUTS, Flow, Network, adds_noise
 from follmer.kernels.training_spec import Member, TrainingProblem
 from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, fresh_network, train
@@ -237,8 +237,6 @@ class _Validation:
         )
 
     def _draw(self, field: Network, table: np.ndarray, half_precision: bool) -> np.ndarray:
-        sampler = CpuSampler(
-            Flow(field, table, Transform.identity(field.outputs)), half_precision, self.threads
-        )
+        sampler = CpuSampler(Flow(field, table), half_precision, self.threads)
         final = states(sampler, self.conditions, self.noise, 1)[0]
         return np.stack([self.residuals[0, at](final[..., at]) for at in range(field.outputs)], axis=2)

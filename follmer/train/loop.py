@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import torch_device, usable_device
+from follmer.engine.backends import torch_device, usable_device, warn_of_cpu
+from follmer.engine.selfcheck import GpuFailure, checked_trainer
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
@@ -82,9 +83,12 @@ def make_trainer(
 
         return ReferenceTrainer(problem, members, start, torch_device())
     if backend == "triton":
-        from follmer.kernels.gpu.trainer import gpu_trainer
-
-        return gpu_trainer(problem, members, start)
+        try:
+            return checked_trainer(problem, members, start)
+        except GpuFailure as failure:
+            if settings.backend != "auto":
+                raise
+            warn_of_cpu(failure)
     return CpuTrainer(problem, members, start, settings.threads)
 
 

@@ -11,7 +11,7 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.stack import Stack
-from follmer.kernels.sampling_spec import Flow, Transform
+from follmer.kernels.sampling_spec import Flow
 from follmer.kernels.training_spec import BATCH_MULTIPLE, Loss, TrainingProblem
 from follmer.train.feature_summary import summarise_features
 from follmer.train.synthetic import cluster_rows, copula_rows
@@ -87,7 +87,7 @@ def teacher_pairs(
     noise = rng.standard_normal((len(conditions.training), _DRAWS, targets), np.float32)
     noise[:, 0] *= 1 + 1 / targets  # far quantiles need more pairs than chance would give them
     given = teacher.conditioner(conditions.training, teacher.response, options.threads).conditions
-    flow = Flow(teacher.field, teacher.solver.table, Transform.identity(targets))
+    flow = Flow(teacher.field, teacher.solver.table)
     final = states(make_sampler(flow, options, False), given, noise[None], 1)
 
     inputs = np.empty((*noise.shape[:2], targets + given.shape[2]), np.float32)

@@ -11,7 +11,7 @@ from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerWarning
 from follmer.kernels.cpu.sampler import CpuSampler
 from follmer.kernels.law_spec import Curve
-from follmer.kernels.sampling_spec import Flow, Network, Transform
+from follmer.kernels.sampling_spec import Flow, Network
 from follmer.train.policy import SOLVER
 from follmer.train.solver_search import cheapest_solver
 
@@ -33,7 +33,7 @@ def choose_solver(
     @functools.cache
     def solve(name: str, steps: int, half_precision: bool) -> list[np.ndarray]:
         """Random draws, then quantiles: each (rows, ·, targets). As residuals, they serve every row alike."""
-        flow = Flow(field, solver_table(name, steps, True, time_range), Transform.identity(targets))
+        flow = Flow(field, solver_table(name, steps, True, time_range))
         final = states(CpuSampler(flow, half_precision, threads), conditions, noise, 1)[0]
         found = np.stack([residuals[0, target](final[..., target]) for target in range(targets)], axis=2)
         return np.split(found, [SOLVER.draws], axis=1)

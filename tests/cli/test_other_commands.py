@@ -22,7 +22,7 @@ def test_the_demo_covers_held_out_rows_and_writes_nothing(follmer, folder):
 
 @pytest.mark.parametrize(("solver", "evaluations"), [("midpoint", 6), ("exponential", 4)])
 def test_bench_compares_paths_that_agree(follmer, monkeypatch, solver, evaluations):
-    monkeypatch.setattr("follmer.cli.bench._SECONDS", 0)
+    monkeypatch.setattr("follmer.cli.bench_jobs.SECONDS", 0)
     line = f"bench pair --rows 9 -n 8 --solver {solver} --steps 3"
     plain, fused, *_ = json.loads(follmer(line, "--json").out)["results"]
     assert plain["path"].startswith("plain torch loop")

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from follmer.kernels.noise import Stream, stream_keys
-from follmer.kernels.sampling_spec import TIME_INPUTS, Batch, Flow, Network, Transform
+from follmer.kernels.sampling_spec import TIME_INPUTS, Batch, Flow, Network
 from follmer.kernels.training_spec import Member, PiecewiseLinearEncoding, TrainingProblem
 
 
@@ -16,9 +16,7 @@ def random_network(members, sizes, seed=0):
     return Network(tuple(w.astype(np.float32) for w in weights), tuple(b.astype(np.float32) for b in biases))
 
 
-def random_flow(
-    replicates=1, hidden=(64, 64), targets=1, features=5, steps=4, stochastic=False, transform=None
-):
+def random_flow(replicates=1, hidden=(64, 64), targets=1, features=5, steps=4, stochastic=False):
     """Every coefficient of the table is in use, so that a back end cannot drop one unnoticed."""
     rng = np.random.default_rng(1)
     t = np.linspace(0.1, 0.9, steps)
@@ -26,7 +24,7 @@ def random_flow(
     table = np.column_stack([t, np.sqrt(1 - t**2), rng.uniform(low, high, size=(steps, 6))])
     table[:, 5] *= stochastic * (np.arange(steps) != 1)
     field = random_network(replicates, [targets + TIME_INPUTS + features, *hidden, targets])
-    return Flow(field, table, transform or Transform.identity(targets))
+    return Flow(field, table)
 
 
 def random_batch(flow, rows, draws, shared=False, seed=0, **fields):
@@ -37,8 +35,6 @@ def random_batch(flow, rows, draws, shared=False, seed=0, **fields):
         conditions=rng.normal(size=(*leading, flow.field.inputs - flow.targets - TIME_INPUTS)).astype(
             np.float32
         ),
-        location=rng.normal(size=(*leading, flow.targets)),
-        scale=rng.uniform(0.5, 2, size=(*leading, flow.targets)),
         draws=draws,
         keys=stream_keys(seed, Stream.SAMPLING, range(replicates)),
         **fields,
@@ -46,14 +42,8 @@ def random_batch(flow, rows, draws, shared=False, seed=0, **fields):
 
 
 def draws_of(sampler, flow, batch):
-    out = np.full((len(batch.keys), batch.rows, batch.draws, flow.targets), np.nan)
+    out = np.full((len(batch.keys), batch.rows, batch.draws, flow.targets), np.nan, np.float32)
     sampler.draw(batch, out)
-    return out
-
-
-def moments_of(sampler, flow, batch):
-    out = np.full((len(batch.keys), batch.rows, flow.targets, 2), np.nan)
-    sampler.moments(batch, out)
     return out
 
 

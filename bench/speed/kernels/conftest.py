@@ -1,10 +1,9 @@
-import json
-import os
 import timeit
 
 import pytest
 import torch
 
+from bench.speed.kernels.launch import save_record
 from bench.speed.kernels.suite import SUITE
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 50
@@ -26,11 +25,7 @@ def measure(benchmark):
         rounds = min(max(round(SUITE.seconds / first), _FEWEST_ROUNDS), _MOST_ROUNDS)
         benchmark.extra_info.update(facts)
         benchmark.pedantic(run, rounds=rounds)
-        # Written at once, so that a run that is cut short keeps what it measured.
-        if records := os.environ.get("FOLLMER_BENCH_RECORDS"):
-            stats = benchmark.stats.stats
-            record = facts | {"seconds": stats.min, "median": stats.median, "rounds": rounds}
-            with open(records, "a", encoding="utf-8") as file:
-                print(json.dumps(record), file=file)
+        stats = benchmark.stats.stats
+        save_record(facts | {"seconds": stats.min, "median": stats.median, "rounds": rounds})
 
     return time

@@ -16,7 +16,7 @@ from bench.speed.kernels.suite import SUITE
 from bench.speed.kernels.workload import Contender, rows_of
 from follmer.engine.backends import make_sampler
 from follmer.engine.options import Options
-from follmer.kernels.gpu.batches import GpuSampler
+from follmer.engine.selfcheck import CheckedSampler
 from follmer.kernels.sampling_spec import Batch, Flow
 
 _CUDA = SUITE.device == "cuda"
@@ -25,12 +25,11 @@ _CUDA = SUITE.device == "cuda"
 def fused(flow: Flow, batch: Batch, precision: str, threads: int, resident: bool = True) -> Contender:
     """With `resident`, a GPU's inputs and results stay on the card. Otherwise they are numpy arrays."""
     sampler = make_sampler(flow, Options(backend=SUITE.backend, threads=threads), precision != "float32")
-    if resident and isinstance(sampler, GpuSampler):
-        uploaded = sampler.upload(batch)
-        out = sampler.allocate(uploaded)
-        run = _finishing(functools.partial(sampler.launch, uploaded, out))
+    array = np.empty((len(batch.keys), batch.rows, batch.draws, flow.targets), np.float32)
+    if resident and isinstance(sampler, CheckedSampler):
+        out = torch.empty(array.shape, device=SUITE.device)
+        run = _finishing(functools.partial(sampler.gpu.run, sampler.gpu.upload(batch), out))
     else:
-        array = np.empty((len(batch.keys), batch.rows, batch.draws, flow.targets))
         run, out = functools.partial(sampler.draw, batch, array), torch.from_numpy(array)
     return Contender(run, out, not sampler.path.endswith("float32"), settings={"path": sampler.path})
 

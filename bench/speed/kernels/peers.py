@@ -1,6 +1,6 @@
 """Euler's method on the same network without a fused kernel, for one replicate and one target.
 
-Each peer is a `Solve`. `as_contender` adds what they share: noise, chunks, threads and the response's units.
+Each peer is a `Solve`. `as_contender` adds what they share: noise, chunks and threads.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ import torch._inductor.config
 
 from bench.speed.kernels.workload import Contender
 from follmer.kernels.cpu.threads import run_pieces
-from follmer.kernels.reference import to_response
 from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Batch, Flow
 
 # From noise, (rows, draws, 1), and conditions, (rows, features), to the final state. All are float32.
@@ -50,9 +49,9 @@ def plain_loop(flow: Flow, device: str) -> Solve:
     times = torch.tensor(flow.table[:, :TIME_INPUTS], dtype=torch.float32, device=device)
 
     def solve(noise: torch.Tensor, conditions: torch.Tensor) -> torch.Tensor:
-        z, replay_schedule = noise.reshape(-1, 1), conditions.repeat_interleave(noise.shape[1], dim=0)
+        z, repeated = noise.reshape(-1, 1), conditions.repeat_interleave(noise.shape[1], dim=0)
         for time, size in zip(times, flow.table[:, STEP_SIZE].tolist(), strict=True):
-            z = z + size * network(torch.cat([z, time.expand(len(z), -1), replay_schedule], dim=1))
+            z = z + size * network(torch.cat([z, time.expand(len(z), -1), repeated], dim=1))
         return z.view_as(noise)
 
     return solve
@@ -136,20 +135,13 @@ def as_contender(
 ) -> Contender:
     """The data stay on the device."""
     conditions = torch.tensor(batch.conditions[0], device=device)
-    location, scale = (
-        torch.tensor(part[0, :, None], device=device) for part in (batch.location, batch.scale)
-    )
     noise = torch.zeros(batch.rows, batch.draws, 1, device=device)
-    out = torch.empty_like(noise, dtype=torch.float64)
+    out = torch.empty_like(noise)
 
     @torch.no_grad()
     def run_chunk(start: int) -> None:
         rows = slice(start, start + tuning.chunk)
-        z = solve(noise[rows], conditions[rows])
-        if np.isfinite(flow.transform.tail):  # a fitted model's transform
-            out[rows] = to_response(z, location[rows], scale[rows], flow.transform)
-        else:
-            torch.addcmul(location[rows], scale[rows], z, out=out[rows])
+        out[rows] = solve(noise[rows], conditions[rows])
 
     def run() -> None:
         torch.set_num_threads(threads // tuning.workers)

@@ -9,14 +9,16 @@ from bench.speed.kernels.suite import Suite
 def sampling_tables(suite: Suite, records: list[Record]) -> str:
     """A comparison with a side missing, as after a failure, is left out."""
 
-    def groups(table: str, keys: tuple[str, ...], by: str, sides: int) -> list[dict[Any, Record]]:
+    def groups(table: str, keys: tuple[str, ...], by: str, sides: int = 0) -> list[dict[Any, Record]]:
         found: dict[tuple[Any, ...], dict[Any, Record]] = {}
         for record in records:
             if record["table"] == table:
                 found.setdefault(tuple(record[key] for key in keys), {})[record[by]] = record
-        return [group for group in found.values() if len(group) == sides]
+        return [group for group in found.values() if len(group) >= sides]
 
-    races = groups("peers", ("hidden", "threads"), "name", 2 + len(suite.peers))
+    races = [
+        race for race in groups("peers", ("hidden", "threads"), "name") if {*suite.precisions} <= {*race}
+    ]
     draws = groups("draws", ("name", "evaluations"), "draws", 2)
     replicates = groups("replicates", ("solver",), "replicates", 2)
     trainers = groups("training", ("network", "members"), "name", 3)
@@ -67,7 +69,7 @@ def _rates(race: dict[str, Record]) -> Row:
 
 def _cpu_ratios(suite: Suite, race: dict[str, Record]) -> Row:
     ours = race[suite.half]
-    gains = {name: _speed(ours) / _speed(race[name]) for name in suite.peers}
+    gains = {name: _speed(ours) / _speed(race[name]) for name in suite.peers if name in race}
     # The targets are for a chip with the bfloat16 instruction.
     applies = ours["settings"]["path"].endswith(suite.half)
     targets = {"plain loop": 8 if ours["hidden"].startswith("64×") else 6}
@@ -82,7 +84,8 @@ def _gpu_ratios(suite: Suite, race: dict[str, Record]) -> Row:
     row = _label(ours) | {"path": ours["settings"]["path"]}
     row["row-steps a second"] = judged(_speed(ours), "{:.2e}", least=applies * 1.5e10)
     for name, target in (("torch.compile", 4), ("plain loop", 10)):
-        row[name] = judged(_speed(ours) / _speed(race[name]), "{:.2f}×", least=applies * target)
+        if name in race:
+            row[name] = judged(_speed(ours) / _speed(race[name]), "{:.2f}×", least=applies * target)
     return row
 
 

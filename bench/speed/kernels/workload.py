@@ -49,7 +49,7 @@ class Contender:
     """`run` makes its noise and fills `out`. It returns only when the device has finished."""
 
     run: Callable[[], None]
-    out: torch.Tensor  # (replicates, rows, draws, 1), float64
+    out: torch.Tensor  # (replicates, rows, draws, 1), float32
     half_precision: bool  # it multiplies in 16 bits
     noise: torch.Tensor | None = None  # as `out`: what the last run drew, unless that is the Philox stream
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,10 +57,7 @@ class Contender:
 
 def rows_of(batch: Batch, rows: slice) -> Batch:
     """Some rows of a batch, with the noise that they had in it."""
-    conditions, location, scale = (part[:, rows] for part in (batch.conditions, batch.location, batch.scale))
-    return replace(
-        batch, conditions=conditions, location=location, scale=scale, first_row=batch.first_row + rows.start
-    )
+    return replace(batch, conditions=batch.conditions[:, rows], first_row=batch.first_row + rows.start)
 
 
 def check(contender: Contender, flow: Flow, batch: Batch) -> float:
@@ -76,8 +73,7 @@ def check(contender: Contender, flow: Flow, batch: Batch) -> float:
             part = replace(part, noise=contender.noise[:, rows].cpu().numpy())
         drawn = contender.out[:, rows].cpu().numpy()
         reference.draw(part, wanted := np.empty(drawn.shape))
-        spread = ((wanted - part.location[:, :, None]) / part.scale[:, :, None]).std()
-        errors.append((np.abs(drawn - wanted) / part.scale[:, :, None] / spread).ravel())
+        errors.append((np.abs(drawn - wanted) / wanted.std()).ravel())
     error = np.concatenate(errors)
     assert error.mean() < _REDUCED_ERROR if contender.half_precision else error.max() < _FLOAT32_ERROR
     return float(error.mean())

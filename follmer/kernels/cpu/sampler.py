@@ -20,16 +20,12 @@ class CpuSampler:
     """`half_precision` runs the layers between hidden layers in bfloat16, and the rest in float32."""
 
     def __init__(self, flow: Flow, half_precision: bool, threads: int | None = None) -> None:
-        field, targets, transform = flow.field, flow.targets, flow.transform
+        field, targets = flow.field, flow.targets
         self.path = f"cpu fused {'bfloat16' if half_precision else 'float32'}"
         self.targets, self.half_precision, self.threads = targets, half_precision, threads
         self.widths = np.array([width + -width % TILE for width in field.hidden], np.int64)
         self.features = field.inputs - targets - TIME_INPUTS
         self.table = flow.table.astype(np.float32, order="C")
-        self.tail, self.slots = float(transform.tail), transform.atoms.shape[1]
-        self.rules = np.column_stack(
-            [transform.whole, transform.lower, transform.upper, transform.atoms, transform.gaps]
-        ).astype(np.float64, order="C")
 
         sizes = [field.inputs, *self.widths, targets]
         weights = [_pad(w, *shape) for w, shape in zip(field.weights, pairwise(sizes), strict=True)]
@@ -48,7 +44,7 @@ class CpuSampler:
         self.fixed = [
             (
                 own, self.widths, len(self.widths), targets, self.features, half_precision,
-                self.table, step_bias, len(self.table), self.tail, self.rules, self.slots,
+                self.table, step_bias, len(self.table),
             )
             for own, step_bias in zip(self.weights, self.step_bias, strict=True)
         ]  # fmt: skip
@@ -57,26 +53,18 @@ class CpuSampler:
         self.piece = max(1, _PIECE_WORK // (self.weights.shape[1] * len(self.table) * LANES)) * LANES
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:
-        self._run(batch, out, self.piece, reduce=False)
-
-    def moments(self, batch: Batch, out: np.ndarray) -> None:
-        self._run(batch, out, max(1, self.piece // batch.draws) * batch.draws, reduce=True)
-
-    def _run(self, batch: Batch, out: np.ndarray, piece: int, reduce: bool) -> None:
-        count, replicates = batch.rows * batch.draws, len(batch.keys)
+        count, replicates, piece = batch.rows * batch.draws, len(batch.keys), self.piece
         if replicates == 1 and 0 < count <= piece:
-            return self.launch(batch, 0, 0, count, out, reduce)
+            return self.launch(batch, 0, 0, count, out)
 
         def launch(place: tuple[int, int]) -> None:
             replicate, start = place
-            self.launch(batch, replicate, start, min(start + piece, count), out[replicate], reduce)
+            self.launch(batch, replicate, start, min(start + piece, count), out[replicate])
 
         places = [(replicate, start) for replicate in range(replicates) for start in range(0, count, piece)]
         run_pieces(launch, places, self.threads if count * replicates > piece else 1)
 
-    def launch(
-        self, batch: Batch, replicate: int, start: int, stop: int, out: np.ndarray, reduce: bool = False
-    ) -> None:
+    def launch(self, batch: Batch, replicate: int, start: int, stop: int, out: np.ndarray) -> None:
         """Some of one replicate's trajectories, on this thread. `out` is that replicate's."""
         noise, step_noise = batch.noise, batch.step_noise
 
@@ -84,11 +72,11 @@ class CpuSampler:
             return array[replicate] if len(array) > 1 else array
 
         KERNEL(
-            *self.fixed[replicate], own(batch.conditions), own(batch.location), own(batch.scale), batch.draws,
+            *self.fixed[replicate], own(batch.conditions), batch.draws,
             batch.keys.item(replicate), batch.first_row, batch.first_draw,
             *((_ABSENT, 0) if noise is None else (own(noise), noise.shape[1])),
             *((_ABSENT, 0) if step_noise is None else (step_noise[0, replicate], step_noise[0].size)),
-            start, stop, reduce, out, scratch(self.scratch_size),
+            start, stop, out, scratch(self.scratch_size),
         )  # fmt: skip
 
 

@@ -31,6 +31,11 @@ class Device:
         """A contiguous copy on the card."""
         return torch.tensor(array, dtype=dtype, device=self.device).contiguous()
 
+    def synchronize(self) -> None:
+        """Wait for the work that the current stream has queued."""
+        if self.cuda:
+            torch.cuda.current_stream(self.device).synchronize()
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Triton launches on the calling thread's device, whichever one the tensors are on."""
@@ -72,3 +77,11 @@ class Launch:
     def run(self) -> None:
         with LAUNCHING:
             self.kernel[(self.programs,)](**self.keywords)
+
+
+def strides(name: str, tensor: torch.Tensor | None, axes: tuple[str, ...]) -> dict[str, int]:
+    """Kernel arguments such as `knot_row`. An axis of length 1 is shared."""
+    return {
+        f"{name}_{axis}": 0 if tensor is None or tensor.shape[at] == 1 else tensor.stride(at)
+        for at, axis in enumerate(axes)
+    }

@@ -25,7 +25,7 @@ def find_device() -> Device:
         import triton
     except ImportError as error:
         raise BackendUnavailable("Triton is not installed: run `pip install triton` (Linux only)") from error
-    if _interpreting(triton):
+    if interpreting():
         return INTERPRETER
     if torch.version.cuda is None:
         raise BackendUnavailable(
@@ -40,7 +40,11 @@ def find_device() -> Device:
     return _describe(triton, index)
 
 
-def _interpreting(triton: ModuleType) -> bool:
+def interpreting() -> bool:
+    try:
+        import triton
+    except ImportError:
+        return False
     return bool(triton.knobs.runtime.interpret)
 
 

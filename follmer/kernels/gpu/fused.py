@@ -7,10 +7,9 @@ import triton.language as tl
 from triton import cdiv
 
 from follmer.kernels.gpu.batches import DeviceBatch
-from follmer.kernels.gpu.device import Device, Launch
+from follmer.kernels.gpu.device import Device, Launch, strides
 from follmer.kernels.gpu.layout import TILE, WARPS, Layout, pack, power_of_two
 from follmer.kernels.gpu.noise import INTERPRETED
-from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.gpu.trajectory import run_trajectories
 from follmer.kernels.sampling_spec import Flow
 
@@ -22,10 +21,7 @@ PROCESSOR_PROGRAMS = 32
 
 
 def lane_bits(draws: int) -> int:
-    """Log₂ of a row's draws in one tile: the most that leave ITEM_PASSES passes, a sixteenth at most idle.
-
-    This fixes the order in which moments add up, so it must depend on nothing but `draws`.
-    """
+    """Log₂ of a row's draws in one tile: the most that leave ITEM_PASSES passes, a sixteenth at most idle."""
     widths = (1 << bits for bits in range(1, TILE.bit_length()))
     return sum(ITEM_PASSES * lanes <= draws and 16 * (-draws % lanes) <= draws for lanes in widths)
 
@@ -40,8 +36,6 @@ class FusedFlow:
             "weights": card.tensor(weights, torch.float16),
             "last_bias": card.tensor(flow.field.biases[-1], torch.float32),
             "table": card.tensor(flow.table, torch.float32),
-            "transform": card.tensor(transform_rows(flow.transform), torch.float64),
-            "tail": float(flow.transform.tail),
             # Triton 3.6's interpreter can loop only over a constant.
             "steps": tl.constexpr(len(flow.table)) if INTERPRETED else len(flow.table),
             "TARGETS": layout.targets,
@@ -53,19 +47,15 @@ class FusedFlow:
             "OUTPUTS": layout.outputs,
             "PARTS": layout.parts,
             "LENGTH": weights.shape[1],
-            "ATOMS": flow.transform.atoms.shape[1],
             "num_warps": WARPS,
         }
 
-    def __call__(self, batch: DeviceBatch, out: torch.Tensor, moments: bool) -> None:
-        self.plan(batch, out, moments).run()
-
-    def plan(self, batch: DeviceBatch, out: torch.Tensor, moments: bool) -> Launch:
+    def __call__(self, batch: DeviceBatch, out: torch.Tensor) -> None:
         replicates, bits = len(batch.keys), lane_bits(batch.draws)
         row_tiles, passes = cdiv(batch.rows, TILE >> bits), cdiv(batch.draws, 1 << bits)
         spare = replicates * row_tiles * passes // (PROCESSOR_PROGRAMS * self.card.processors)
         program_passes = min(max(1, spare), PROGRAM_PASSES)
-        row_items = 1 if moments else cdiv(passes, program_passes)
+        row_items = cdiv(passes, program_passes)
         item_passes = cdiv(passes, row_items)
         program_items = max(1, program_passes // item_passes)
         programs = cdiv(row_tiles * row_items, program_items)
@@ -73,8 +63,6 @@ class FusedFlow:
         arguments = {
             "out": out,
             "conditions": batch.conditions,
-            "location": batch.location,
-            "scale": batch.scale,
             "keys": batch.keys,
             "noise": batch.noise,
             "step_noise": step_noise,
@@ -88,18 +76,10 @@ class FusedFlow:
             "program_items": program_items,
             "programs": programs,
             "condition_rows": batch.rows * (len(batch.conditions) > 1),
-            "location_rows": batch.rows * (len(batch.location) > 1),
-            "scale_rows": batch.rows * (len(batch.scale) > 1),
-            "noise_stride": _stride(batch.noise, 0),
-            "noise_row_stride": _stride(batch.noise, 1),
+            **strides("noise", batch.noise, ("replicate", "row")),
             "WINDOW": self.window if self.stochastic and step_noise is None else 0,
-            "MOMENTS": moments,
         }
-        return Launch(run_trajectories, replicates * programs, self.arguments | arguments)
-
-
-def _stride(tensor: torch.Tensor | None, axis: int) -> int:
-    return 0 if tensor is None or tensor.shape[axis] == 1 else tensor.stride(axis)
+        Launch(run_trajectories, replicates * programs, self.arguments | arguments).run()
 
 
 def _constant(panels: tuple[int, ...]) -> tuple[tl.constexpr, ...]:

@@ -1,7 +1,5 @@
 """Choosing between the fused kernel and the stepped path."""
 
-import torch
-
 from follmer.kernels.gpu.batches import GpuSampler
 from follmer.kernels.gpu.discovery import find_device
 from follmer.kernels.gpu.layout import Layout
@@ -18,6 +16,5 @@ def gpu_sampler(flow: Flow, half_precision: bool) -> GpuSampler:
     layout, precision = Layout.of(flow.field, half_precision), "float16" if half_precision else "float32"
     fused = card.fused_products and layout.fits(card.shared_limit)
     run = FusedFlow(flow, layout, card) if fused else SteppedFlow(flow, half_precision, card)
-    if card.cuda:  # callers on other streams must find the weights in place
-        torch.cuda.current_stream().synchronize()
-    return GpuSampler(f"{card.name} {'fused' if fused else 'stepped'} {precision}", card, run)
+    card.synchronize()  # callers on other streams must find the weights in place
+    return GpuSampler(f"{card.name} {'fused' if fused else 'stepped'} {precision}", card, flow.targets, run)

@@ -10,7 +10,6 @@ from follmer.kernels.gpu import update
 from follmer.kernels.gpu.batches import DeviceBatch
 from follmer.kernels.gpu.device import BufferLock, Device
 from follmer.kernels.gpu.layout import balance
-from follmer.kernels.gpu.recurrence import transform_rows
 from follmer.kernels.graphs import captured
 from follmer.kernels.reference import forward
 from follmer.kernels.sampling_spec import NOISE_COLUMN, TIME_INPUTS, Flow
@@ -29,14 +28,13 @@ class SteppedFlow:
         field = balance(flow.field)
         self.stack = [card.tensor(part, dtype) for part in (*field.weights, *field.biases)]
         self.table = card.tensor(flow.table, torch.float32)
-        self.transform = card.tensor(transform_rows(flow.transform), torch.float64)
         self.member = [part[:1].clone() for part in self.stack]
         self.state = update.Trajectories.zeros(self.capacity, flow.targets, card.device)
         self.inputs = torch.zeros(self.capacity, field.inputs, dtype=dtype, device=card.device)
         self.turns = BufferLock(card)
         self.graph = self._capture() if card.cuda else None
 
-    def __call__(self, batch: DeviceBatch, out: torch.Tensor, moments: bool) -> None:
+    def __call__(self, batch: DeviceBatch, out: torch.Tensor) -> None:
         span = min(batch.draws, self.capacity)
         height = self.capacity // span
         for replicate in range(len(batch.keys)):
@@ -45,14 +43,10 @@ class SteppedFlow:
                 for first in range(0, batch.draws, span):
                     draws = slice(first, min(first + span, batch.draws))
                     with self.turns.take():
-                        responses = self._responses(batch, replicate, rows, draws)
-                    if moments:
-                        _pool(out[replicate, rows], first, responses, draws.stop - first)
-                    else:
-                        out[replicate, rows, draws] = responses[: rows.stop - top]
+                        out[replicate, rows, draws] = self._states(batch, replicate, rows, draws)
 
-    def _responses(self, batch: DeviceBatch, replicate: int, rows: slice, draws: slice) -> torch.Tensor:
-        """(as many rows as the buffers hold, draws, targets). Spare places repeat the last row."""
+    def _states(self, batch: DeviceBatch, replicate: int, rows: slice, draws: slice) -> torch.Tensor:
+        """(rows, draws, targets), in the buffers. Their spare places repeat the last row."""
         span, targets = draws.stop - draws.start, self.flow.targets
         place = torch.arange(self.capacity, device=self.card.device)
         row, draw = (rows.start + place // span).clamp(max=rows.stop - 1), draws.start + place % span
@@ -74,10 +68,7 @@ class SteppedFlow:
             self.graph.replay()
         else:
             self._steps()
-        out = torch.empty_like(self.state.z, dtype=torch.float64)
-        location, scale = of_rows(batch.location), of_rows(batch.scale)
-        update.finish(out, self.state.z, location, scale, self.transform, self.flow.transform.tail).run()
-        return out[: self.capacity // span * span].view(-1, span, targets)
+        return self.state.z[: (rows.stop - rows.start) * span].view(-1, span, targets)
 
     def _steps(self, step_noise: list[torch.Tensor] | None = None) -> None:
         targets, layers = self.flow.targets, len(self.member) // 2
@@ -91,15 +82,3 @@ class SteppedFlow:
     def _capture(self) -> torch.cuda.CUDAGraph | None:
         with self.turns.take():
             return captured(self._steps)
-
-
-def _pool(pooled: torch.Tensor, earlier: int, responses: torch.Tensor, added: int) -> None:
-    """Join `responses` to the (rows, targets, 2) moments of `earlier` draws, in place."""
-    # Along an inner axis, the order of a CUDA reduction would depend on each row's alignment.
-    by_draw = responses.transpose(0, 1).contiguous()
-    variance, mean = (part[: len(pooled)] for part in torch.var_mean(by_draw, dim=0, correction=0))
-    if earlier:
-        share, gap = added / (earlier + added), mean - pooled[..., 0]
-        mean = pooled[..., 0] + share * gap
-        variance = (1 - share) * (pooled[..., 1] + share * gap**2) + share * variance
-    pooled[..., 0], pooled[..., 1] = mean, variance

@@ -1,4 +1,4 @@
-"""The fused kernel: noise, every solver step, the transform and the moments in one launch.
+"""The fused kernel: the noise and every solver step in one launch.
 
 A tile's trajectories are `TILE / lanes` rows by `lanes` draws, and a *pass* runs them to the end. An
 *item* is some passes over the same rows. A program loads one replicate's weights and runs some items.
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from follmer.kernels.gpu.field import TILE, condition_panel, evaluate, hoisted_terms, load_field, operand
 from follmer.kernels.gpu.noise import four_normals, noise_window
-from follmer.kernels.gpu.recurrence import ROW_LENGTH, advance, diffuse, respond
+from follmer.kernels.gpu.recurrence import ROW_LENGTH, advance, diffuse
 
 
 @triton.jit
@@ -58,27 +58,10 @@ def starting_noise(key: tl.tensor, row: tl.tensor, draw: tl.tensor, STATE: tl.co
     return z
 
 
-@triton.jit
-def merge_lanes(count: tl.tensor, mean: tl.tensor, squares: tl.tensor, lanes: tl.tensor) -> tl.tuple:
-    """Pool each row's running moments into its first lane, by pairs, in an order fixed by `lanes`."""
-    reach = 1
-    while reach < lanes:
-        partner = tl.arange(0, TILE)[:, None] ^ reach
-        partners = tl.broadcast_to(partner, mean.shape)
-        added = tl.gather(count, partner, axis=0)
-        gap = tl.gather(mean, partners, axis=0) - mean
-        share = added.to(tl.float64) / (count + added).to(tl.float64)
-        squares += tl.gather(squares, partners, axis=0) + gap * gap * (share * count.to(tl.float64))
-        mean += gap * share
-        count += added
-        reach *= 2
-    return mean, squares
-
-
 SIZES = (
     *("steps", "rows", "draws", "first_row", "first_draw"),
     *("lane_bits", "item_draws", "row_items", "program_items", "programs"),
-    *("condition_rows", "location_rows", "scale_rows", "noise_stride", "noise_row_stride"),
+    *("condition_rows", "noise_replicate", "noise_row"),
 )
 
 
@@ -88,14 +71,10 @@ def run_trajectories(
     weights: tl.tensor,
     last_bias: tl.tensor,
     table: tl.tensor,
-    transform: tl.tensor,
     conditions: tl.tensor,
-    location: tl.tensor,
-    scale: tl.tensor,
     keys: tl.tensor,
     noise: tl.tensor,  # or None
     step_noise: tl.tensor,  # or None
-    tail: tl.float32,
     steps: tl.int32,
     rows: tl.int64,
     draws: tl.int64,
@@ -107,10 +86,8 @@ def run_trajectories(
     program_items: tl.int32,
     programs: tl.int32,  # for each replicate
     condition_rows: tl.int64,  # rows from one replicate to the next: 0 where they are shared
-    location_rows: tl.int64,
-    scale_rows: tl.int64,
-    noise_stride: tl.int64,  # elements from one replicate to the next
-    noise_row_stride: tl.int64,
+    noise_replicate: tl.int64,  # elements from one replicate to the next
+    noise_row: tl.int64,
     TARGETS: tl.constexpr,
     FEATURES: tl.constexpr,
     STATE: tl.constexpr,
@@ -121,8 +98,6 @@ def run_trajectories(
     PARTS: tl.constexpr,
     LENGTH: tl.constexpr,  # of one replicate's packed weights
     WINDOW: tl.constexpr,  # normals made at once for a stochastic table, or 0
-    ATOMS: tl.constexpr,
-    MOMENTS: tl.constexpr,
 ) -> None:
     replicate = (tl.program_id(0) // programs).to(tl.int64)
     matrices, biases, hoisted_weights = load_field(
@@ -154,8 +129,6 @@ def run_trajectories(
             further = (operand(condition_panel(features, FIRST, INPUTS[1], FEATURES), PARTS),)
         hoisted = hoisted_terms(features, hoisted_weights, FIRST, FEATURES, HOISTED, HIDDEN[0], PARTS)
 
-        mean = tl.zeros((TILE, STATE), tl.float64)
-        squares = tl.zeros((TILE, STATE), tl.float64)
         pass_draw = (item % row_items) * item_draws
         end_draw = tl.minimum(pass_draw + item_draws, draws)
         while pass_draw < end_draw:
@@ -168,7 +141,7 @@ def run_trajectories(
                 window = noise_window(key, row_number, draw_number, 0, WINDOW)
                 window_start = 0
             if noise is not None:
-                given = noise + replicate * noise_stride + row * noise_row_stride
+                given = noise + replicate * noise_replicate + row * noise_row
                 z = tl.load(given + draw.to(tl.int64) * TARGETS + target)
             elif WINDOW > 0:
                 z = columns_from(window, 0, STATE)
@@ -197,30 +170,6 @@ def run_trajectories(
                         window = noise_window(key, row_number, draw_number, slot >> 2, WINDOW)
                     z = diffuse(z, columns_from(window, slot - window_start, STATE), table_row)
 
-            y = respond(
-                z,
-                tl.load(location + (replicate * location_rows + row) * TARGETS + target),
-                tl.load(scale + (replicate * scale_rows + row) * TARGETS + target),
-                tail,
-                transform + target,
-                TARGETS,
-                ATOMS,
-            )
-            real_draw = lane <= last_lane
-            if MOMENTS:
-                # Welford's update, which never squares the response's offset.
-                gap = tl.where(real_draw, y - mean, 0.0)
-                mean += gap * (1.0 / ((pass_draw >> lane_bits) + 1).to(tl.float64))
-                squares += gap * (y - mean)
-            else:
-                tl.store(out + element, y, mask=real_row & real_draw & real_target)
+            tl.store(out + element, z, mask=real_row & (lane <= last_lane) & real_target)
             pass_draw += lanes
-
-        if MOMENTS:
-            count = ((draws - 1 - lane) >> lane_bits).to(tl.uint32) + 1
-            mean, squares = merge_lanes(count, mean, squares, lanes)
-            pair = out + ((replicate * rows + row) * TARGETS + target) * 2
-            tl.store(pair, mean, mask=real_row & (lane == 0) & real_target)
-            variance = squares * (1.0 / draws.to(tl.float64))
-            tl.store(pair + 1, variance, mask=real_row & (lane == 0) & real_target)
         item += 1

@@ -1,4 +1,4 @@
-"""One solver step for a network that runs elsewhere: the recurrence, its noise and the transform.
+"""One solver step for a network that runs elsewhere: the recurrence and its noise.
 
 Nothing here knows the network, and all that changes from one call to the next lies in device memory,
 so that a CUDA graph of these launches can be replayed.
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from follmer.kernels.gpu.device import Launch
 from follmer.kernels.gpu.noise import noise_window
-from follmer.kernels.gpu.recurrence import ROW_LENGTH, advance, diffuse, respond
+from follmer.kernels.gpu.recurrence import ROW_LENGTH, advance, diffuse
 
 BLOCK = 256  # Philox calls, of four elements each, in one program
 
@@ -77,26 +77,6 @@ def update_state(
     tl.store(m + element, memory, mask=real)
 
 
-@triton.jit(do_not_specialize=("elements",))
-def write_responses(
-    out: tl.tensor,
-    z: tl.tensor,
-    location: tl.tensor,
-    scale: tl.tensor,
-    transform: tl.tensor,
-    tail: tl.float32,
-    elements: tl.int64,
-    TARGETS: tl.constexpr,
-    ATOMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    read = tl.minimum(element, elements - 1)
-    state, centre, spread = tl.load(z + read), tl.load(location + read), tl.load(scale + read)
-    y = respond(state, centre, spread, tail, transform + element % TARGETS, TARGETS, ATOMS)
-    tl.store(out + element, y, mask=element < elements)
-
-
 def start(state: Trajectories, noise: torch.Tensor | None = None) -> Launch:
     """Set `z` to the starting noise, made here unless given, and `m` to zero."""
     return _update(state, 0, None, None, True, noise)
@@ -112,20 +92,6 @@ def step(
 ) -> Launch:
     """Apply row `index` of the float32 `table` in place. `u`, of any float type, is laid out as `z`."""
     return _update(state, index + 1, u, table, noisy, noise)
-
-
-def finish(
-    out: torch.Tensor,
-    z: torch.Tensor,
-    location: torch.Tensor,
-    scale: torch.Tensor,
-    transform: torch.Tensor,
-    tail: float,
-) -> Launch:
-    """Write the responses. `out`, `location` and `scale` are float64 and shaped as `z`."""
-    tensors = {"out": out, "z": z, "location": location, "scale": scale, "transform": transform}
-    sizes = {"elements": z.numel(), "TARGETS": z.shape[1], "ATOMS": (len(transform) - 3) // 2, "BLOCK": BLOCK}
-    return Launch(write_responses, triton.cdiv(z.numel(), BLOCK), {**tensors, "tail": float(tail), **sizes})
 
 
 def _update(

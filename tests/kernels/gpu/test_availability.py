@@ -32,7 +32,7 @@ def machine(monkeypatch):
         machine.driver()
         return SimpleNamespace(utils=SimpleNamespace(get_device_properties=lambda index: properties))
 
-    monkeypatch.setattr(discovery, "_interpreting", lambda triton: False)
+    monkeypatch.setattr(discovery, "interpreting", lambda: False)
     monkeypatch.setattr(discovery, "_describe", cache(discovery._describe.__wrapped__))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: machine.present)

@@ -13,12 +13,12 @@ from follmer.kernels.gpu import fused, stepped, transfers
 from follmer.kernels.gpu.sampler import gpu_sampler
 from follmer.kernels.noise import normals
 from follmer.kernels.reference import ReferenceSampler
-from follmer.kernels.sampling_spec import Flow, Network, Transform
-from tests.kernels.cases import draws_of, moments_of, random_batch, random_flow
+from follmer.kernels.sampling_spec import Flow, Network
+from tests.kernels.cases import draws_of, random_batch, random_flow
 
 pytest.importorskip("triton")
 
-TOLERANCE = {False: 1e-5, True: 5e-3}  # by `half_precision`, on responses of about unit size
+TOLERANCE = {False: 1e-5, True: 5e-3}  # by `half_precision`, on states of about unit size
 HIDDEN = {"fused": (24,), "stepped": (260,)}
 both_paths = pytest.mark.parametrize("path", HIDDEN)
 
@@ -36,15 +36,10 @@ def assert_matches_reference(path, flow, batch, half_precision=False):
     )
 
 
-def assert_moments_describe_draws(sampler, flow, batch, variance_tolerance=1e-12):
-    draws, moments = draws_of(sampler, flow, batch), moments_of(sampler, flow, batch)
-    assert_allclose(moments[..., 0], draws.mean(axis=2), 1e-14, 1e-14, equal_nan=False)
-    assert_allclose(moments[..., 1], draws.var(axis=2), variance_tolerance, equal_nan=False)
-
-
 def rows_of(batch, start, stop):
-    parts = {name: getattr(batch, name)[:, start:stop].copy() for name in ("conditions", "location", "scale")}
-    return replace(batch, first_row=batch.first_row + start, **parts)
+    return replace(
+        batch, first_row=batch.first_row + start, conditions=batch.conditions[:, start:stop].copy()
+    )
 
 
 @pytest.mark.parametrize("half_precision", [False, True])
@@ -54,18 +49,18 @@ def rows_of(batch, start, stop):
         ("fused", (64, 64), 1, 10, 129, 1),
         ("fused", (64, 64, 64), 1, 12, 3, 16),  # the first panel is just full
         ("fused", (96, 40), 3, 11, 5, 3),  # only the bias is left for a second panel
-        ("fused", (8,), 2, 0, 1, 33),
+        ("fused", (8,), 2, 0, 1, 17),
         ("fused", (20, 33, 7, 48, 16, 30), 1, 44, 7, 2),  # the most features that are not hoisted
         ("fused", (144, 24), 1, 301, 9, 1),
         ("fused", (32, 32), 17, 45, 3, 2),
         ("fused", (32,), 65, 3, 2, 1),
         ("stepped", (300, 40), 1, 7, 43, 3),
-        ("stepped", (16,), 131, 0, 3, 1),
+        ("stepped", (16,), 127, 0, 3, 1),
         ("stepped", (), 2, 3, 3, 2),
     ],
 )
 def test_draws_match_the_reference(path, hidden, targets, features, rows, draws, half_precision):
-    flow = random_flow(2, hidden, targets, features, steps=3)
+    flow = random_flow(2, hidden, targets, features, steps=2)
     assert_matches_reference(path, flow, random_batch(flow, rows, draws), half_precision)
 
 
@@ -80,7 +75,7 @@ def test_every_slot_gets_its_own_normal(path, targets, steps):
     batch = random_batch(flow, 4, 3, first_row=2**40 + 2**32 - 2, first_draw=2**31 - 3)
     rows, draws = range(batch.first_row, batch.first_row + 4), range(2**31 - 3, 2**31)
     noise = normals(batch.keys, rows, draws, range((steps + 1) * targets)).reshape(1, 4, 3, -1, targets)
-    expected = batch.location[:, :, None] + batch.scale[:, :, None] * (np.r_[1, table[:, 5]] @ noise)
+    expected = np.r_[1, table[:, 5]] @ noise
     assert_allclose(draws_of(sampler_on(path, flow), flow, batch), expected, 0, 3e-5)
 
 
@@ -88,7 +83,7 @@ def test_every_slot_gets_its_own_normal(path, targets, steps):
 @pytest.mark.parametrize("shared", [False, True])
 def test_stochastic_tables_match_the_reference(path, shared):
     flow = random_flow(2, HIDDEN[path], 3, stochastic=True)
-    assert_matches_reference(path, flow, random_batch(flow, 5, 9, shared, first_row=2**32 - 2, first_draw=7))
+    assert_matches_reference(path, flow, random_batch(flow, 5, 3, shared, first_row=2**32 - 2, first_draw=7))
 
 
 @both_paths
@@ -101,47 +96,12 @@ def test_given_noise_is_used_in_every_piece(path, leading, given_steps, monkeypa
     flow = random_flow(2, HIDDEN[path], 3, steps=3, stochastic=True)
     noise = leading and rng.standard_normal((*leading, 3, 3), np.float32)
     step_noise = rng.standard_normal((3, 2, 5, 3, 3), np.float32) if given_steps else None
-    monkeypatch.setattr(transfers, "PIECE_BYTES", 1500 if given_steps else 900)
+    monkeypatch.setattr(transfers, "PIECE_BYTES", 1000 if given_steps else 400)
     assert_matches_reference(path, flow, random_batch(flow, 5, 3, noise=noise, step_noise=step_noise))
 
 
 @both_paths
-def test_the_whole_transform_is_applied(path):
-    atoms, gaps = np.array([[-1.0, 0.5], [0, 0], [9, 0]]), np.array([[0.7, 1.0], [2, 0], [0, 0]])
-    bounds = np.array([-np.inf, -2, -3]), np.array([4, np.inf, 3])
-    flow = random_flow(
-        1, HIDDEN[path], 3, steps=1, transform=Transform(1, atoms, gaps, np.eye(3)[2], *bounds)
-    )
-    noise = np.float32([-50, -2, -1, -0.3, 0, 0.4, 1.2, 2.5, 50])[None, None, :, None].repeat(3, axis=3)
-    batch = random_batch(flow, 13, 9, noise=noise)
-    draws, expected = (draws_of(s, flow, batch) for s in (sampler_on(path, flow), ReferenceSampler(flow)))
-    assert_allclose(draws, expected, 3e-5, 1e-5)
-    for target, exact in ((0, -1), (0, 0.5), (0, 4), (1, 0), (1, -2), (2, 1), (2, 3)):
-        assert (expected[..., target] == exact).any()
-        assert_array_equal(draws[..., target] == exact, expected[..., target] == exact)
-
-
-@both_paths
-@pytest.mark.parametrize(("targets", "rows", "draws"), [(1, 70, 1), (1, 3, 7), (3, 19, 17), (1, 2, 301)])
-def test_moments_describe_the_draws(path, targets, rows, draws):
-    flow = random_flow(2, HIDDEN[path], targets, steps=1)
-    assert_moments_describe_draws(sampler_on(path, flow), flow, random_batch(flow, rows, draws))
-
-
-@both_paths
-def test_moments_survive_an_offset_and_keep_a_constant_exact(path):
-    fixed = replace(Transform.identity(2), lower=np.array([-np.inf, 0.1]), upper=np.array([np.inf, 0.1]))
-    flow = random_flow(1, HIDDEN[path], 2, steps=1, transform=fixed)
-    batch, sampler = random_batch(flow, 2, 141), sampler_on(path, flow)
-    plain = moments_of(sampler, flow, batch)
-    moved = moments_of(sampler, flow, replace(batch, location=batch.location + 1e9))
-    assert_allclose(moved[:, :, 0] - [1e9, 0], plain[:, :, 0], 0, 2e-6)
-    assert (moved[:, :, 1] == [0.1, 0]).all()
-
-
-@both_paths
-@pytest.mark.parametrize("result_of", [draws_of, moments_of])
-def test_chunks_and_threads_change_no_bit(path, result_of):
+def test_chunks_and_threads_change_no_bit(path):
     flow = random_flow(1, HIDDEN[path], steps=2, stochastic=True)
     batch, sampler = (
         random_batch(flow, 35, 9, first_row=2**32 - 9),
@@ -149,8 +109,8 @@ def test_chunks_and_threads_change_no_bit(path, result_of):
     )
     chunks = [rows_of(batch, *ends) for ends in ((0, 1), (1, 1), (1, 18), (18, 35))]
     with ThreadPoolExecutor(4) as pool:
-        parts = list(pool.map(lambda chunk: result_of(sampler, flow, chunk), chunks))
-    whole = result_of(sampler, flow, batch)
+        parts = list(pool.map(lambda chunk: draws_of(sampler, flow, chunk), chunks))
+    whole = draws_of(sampler, flow, batch)
     assert np.isfinite(whole).all()
     assert_array_equal(np.concatenate(parts, axis=1), whole)
 
@@ -164,7 +124,6 @@ def test_programs_that_run_several_items_miss_none(rows, draws, monkeypatch):
     monkeypatch.setattr(fused, "PROGRAM_PASSES", 4)
     monkeypatch.setattr(sampler.run, "card", replace(sampler.card, processors=1))
     assert_allclose(draws_of(sampler, flow, batch), expected, 0, 1e-5)
-    assert_allclose(moments_of(sampler, flow, batch)[..., 0], expected.mean(axis=2), 0, 1e-5)
 
 
 def test_a_row_may_have_more_draws_than_the_stepped_buffers(monkeypatch):
@@ -172,7 +131,6 @@ def test_a_row_may_have_more_draws_than_the_stepped_buffers(monkeypatch):
     flow = random_flow(1, HIDDEN["stepped"], 2, steps=2, stochastic=True)
     batch = random_batch(flow, 2, 37)
     assert_matches_reference("stepped", flow, batch)
-    assert_moments_describe_draws(sampler_on("stepped", flow), flow, batch)
 
 
 @both_paths
@@ -183,20 +141,17 @@ def test_activations_beyond_float16_do_no_harm(path, half_precision, gain):
     (w0, w1, w2), (b0, b1, b2), gain = flow.field.weights, flow.field.biases, np.float32(gain)
     w0[:, :, 0] = b0[:, 0] = 0  # a dead unit, whose outgoing weights become the largest by far
     field = Network((w0 * gain, w1 / gain**2, w2 * gain), (b0 * gain, b1 / gain, b2))
-    assert_matches_reference(
-        path, Flow(field, flow.table, flow.transform), random_batch(flow, 9, 2), half_precision
-    )
+    assert_matches_reference(path, Flow(field, flow.table), random_batch(flow, 9, 2), half_precision)
 
 
 @both_paths
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_nan_stays_in_its_row_and_is_not_clipped_to_a_bound(path):
-    bounded = Transform(2, np.zeros((1, 1)), np.ones((1, 1)), np.ones(1), np.full(1, -9.0), np.full(1, 9.0))
-    flow = random_flow(1, HIDDEN[path], steps=2, transform=bounded)
+def test_a_nan_stays_in_its_row(path):
+    flow = random_flow(1, HIDDEN[path], steps=2)
     batch, sampler = random_batch(flow, 5, 8), sampler_on(path, flow, half_precision=True)
     batch.conditions[0, 4, 1] = np.nan
-    for result in (draws_of(sampler, flow, batch), moments_of(sampler, flow, batch)):
-        assert np.isnan(result[:, 4]).all() and np.isfinite(result[:, :4]).all()
+    result = draws_of(sampler, flow, batch)
+    assert np.isnan(result[:, 4]).all() and np.isfinite(result[:, :4]).all()
 
 
 def test_float32_stays_accurate_when_the_process_allows_tf32(request):
@@ -213,17 +168,12 @@ def test_float32_stays_accurate_when_the_process_allows_tf32(request):
 
 
 @both_paths
-def test_launch_fills_its_tensor_and_nothing_beside_it(path):
+def test_a_launch_fills_its_tensor_and_nothing_beside_it(path):
     flow = random_flow(2, HIDDEN[path], 3, steps=1)
-    batch, sampler = random_batch(flow, 3, 17), sampler_on(path, flow)
-    uploaded = sampler.upload(batch)
-    for moments, result_of in ((False, draws_of), (True, moments_of)):
-        guarded = torch.stack([sampler.allocate(uploaded, moments)] * 3).fill_(np.nan)
-        sampler.launch(uploaded, guarded[1], moments)
-        assert_array_equal(guarded[1].cpu(), result_of(sampler, flow, batch))
-        assert guarded[::2].isnan().all() and guarded[1].isfinite().all()
-    with pytest.raises(ValueError, match="contiguous"):
-        sampler.launch(uploaded, sampler.allocate(uploaded, moments=True))
+    batch, sampler = random_batch(flow, 3, 5), sampler_on(path, flow)
+    guarded = torch.full((3, 2, 3, 5, 3), np.nan, device=sampler.card.device)
+    sampler.run(sampler.upload(batch), guarded[1])
+    assert guarded[::2].isnan().all() and guarded[1].isfinite().all()
 
 
 @pytest.mark.gpu
@@ -233,9 +183,8 @@ def test_more_than_two_billion_draws(rows, draws):
         pytest.skip("needs 20 GiB on the card")
     flow = random_flow(steps=2)
     batch, sampler = random_batch(flow, rows, draws), sampler_on("fused", flow)
-    uploaded = sampler.upload(batch)
-    out = sampler.allocate(uploaded).fill_(np.nan)
-    sampler.launch(uploaded, out)
+    out = torch.full((1, rows, draws, 1), np.nan, device="cuda")
+    sampler.run(sampler.upload(batch), out)
     corner = replace(rows_of(batch, rows - 2, rows), draws=100, first_draw=draws - 100)
     assert_allclose(out[:, -2:, -100:].cpu(), draws_of(ReferenceSampler(flow), flow, corner), 0, 1e-5)
     assert out.sum().isfinite()
@@ -256,4 +205,3 @@ def test_a_bootstrap_sized_batch_on_many_streams(path):
     assert all(np.array_equal(first, other) for other in others)
     expected = draws_of(ReferenceSampler(flow), flow, rows_of(batch, 2490, 2500))
     assert_allclose(first[:, 2490:], expected, 0, 1e-2)
-    assert_moments_describe_draws(sampler, flow, batch)

@@ -79,11 +79,18 @@ def many_ramps(count):
         (Loss.CRPS, {"targets": MAX_TARGETS, "features": 17, "batch": 64}),
         (Loss.CRPS, {"targets": 3, "features": 0, "batch": 64}),
         (Loss.SQUARED, {"hidden": (20, 1, 30), "targets": 5, "ramps": True}),
+        (Loss.EVENT, {"targets": 3, "batch": 64, "base": np.array([-12.0, 0, 6])}),
+        (Loss.MATCH, {"targets": 3, "batch": 64}),
+        (Loss.FIELD, {"batch": 64, "probit": True}),
     ],
     ids=str,
 )
 def test_gradients_and_steps_match_autograd(loss, shape):
     problem, members, start = random_problem(loss, **shape)
+    if loss == Loss.CRPS:
+        problem.widths[:, ::3, 0] = -1  # cells that are left out
+    if problem.probit:  # some are jittered past 0 or 1
+        problem = replace(problem, targets=problem.targets % 1, widths=problem.widths / 20)
     # Large outputs reach every part of the bend.
     start = replace(start, weights=(*start.weights[:-1], 4 * start.weights[-1]))
     trainer, reference = fused_trainer(problem, members, start), ReferenceTrainer(problem, members, start)

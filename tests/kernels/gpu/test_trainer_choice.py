@@ -4,17 +4,21 @@ from dataclasses import replace
 import pytest
 import torch
 
+from follmer.engine import selfcheck
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.kernels.gpu import discovery, trainer
+from follmer.kernels.gpu.device import Launch
 from follmer.kernels.sampling_spec import BackendUnavailable
 from follmer.kernels.training_spec import Loss
 from follmer.train import loop
 from follmer.train.settings import Settings
 from tests.kernels.cases import random_problem
 
+pytest.importorskip("triton")
+
 
 def chosen(backend, members=2, threads=2):
-    case = random_problem(Loss.SQUARED, members, hidden=(4, 4))
+    case = random_problem(Loss.SQUARED, members, hidden=(4, 4), batch=64)
     return loop.make_trainer(*case, Settings(backend=backend, threads=threads))
 
 
@@ -35,7 +39,7 @@ def test_where_training_runs(backend, members, threads, driver, device, on_card,
     monkeypatch.setattr(
         discovery, "find_device", lambda: replace(discovery.INTERPRETER, device=torch.device(device))
     )
-    monkeypatch.setattr(trainer, "gpu_trainer", lambda *case: "the card's")
+    monkeypatch.setattr(loop, "checked_trainer", lambda *case: "the card's")
     found = chosen(backend, members, threads)
     assert found == "the card's" if on_card else found.path == "cpu fused"
 
@@ -53,3 +57,33 @@ def test_without_triton_only_auto_goes_on(monkeypatch):
         chosen("triton")
     with pytest.warns(FollmerWarning, match="using the CPU"):
         assert chosen("auto", members=200).path == "cpu fused"
+
+
+def silent(monkeypatch):
+    monkeypatch.setattr(Launch, "run", lambda launch: None)
+
+
+def short_steps(monkeypatch):
+    """The held-out losses stay within a rounding error."""
+    from follmer.kernels.gpu.training.fused import FusedTrainer
+
+    plan = FusedTrainer.plan
+    monkeypatch.setattr(
+        FusedTrainer, "plan", lambda self, *given: plan(self, *given[:2], given[2] / 2, given[3])
+    )
+
+
+@pytest.mark.parametrize("fault", [None, silent, short_steps])
+def test_a_trainer_is_checked_before_its_first_use(fault, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_checked_trainers", set())
+    monkeypatch.setattr(loop, "training_backend", lambda settings, members: "triton")
+    if fault is None:
+        assert chosen("auto").path.startswith("triton")
+        silent(monkeypatch)
+        assert chosen("triton", members=3).path.startswith("triton")  # it is not checked again
+        return
+    fault(monkeypatch)
+    with pytest.raises(FollmerError, match="trainer differs from the CPU"):
+        chosen("triton")
+    with pytest.warns(FollmerWarning, match="using the CPU.*trainer differs"):
+        assert chosen("auto").path == "cpu fused"

@@ -1,4 +1,4 @@
-"""The fused sampler: noise, every step and the output transform, for one block of trajectories at a time.
+"""The fused sampler: the noise and every step, for one block of trajectories at a time.
 
 Trajectories are numbered `row·draws + draw` and lie across the lanes, so any number of draws a row
 fills the vectors. Buffers hold one block for each unit. `cpu/sampler.py` lays out the weights.
@@ -9,7 +9,6 @@ import numpy as np
 from follmer.kernels.cpu.chip import LANES, TILE
 from follmer.kernels.cpu.source.functions import box_muller, philox
 from follmer.kernels.cpu.source.lanes import (
-    Doubles,
     Floats,
     Longs,
     as_words,
@@ -24,7 +23,6 @@ from follmer.kernels.cpu.source.lanes import (
     splat_word,
     store,
 )
-from follmer.kernels.cpu.source.response import respond, stretch_tails, write_responses
 from follmer.kernels.cpu.source.tiles import (
     Tile,
     accumulate,
@@ -114,16 +112,15 @@ def _make_normals(key: int, counters: Floats, group: int, normals: Floats) -> No
 
 def run_trajectories(
     weights: Floats, widths: Longs, layers: int, targets: int, features: int, half_precision: int,
-    table: Floats, step_bias: Floats, steps: int, tail: float, rules: Doubles, slots: int,
-    conditions: Floats, location: Doubles, scale: Doubles, draws: int,
+    table: Floats, step_bias: Floats, steps: int, conditions: Floats, draws: int,
     key: int, first_row: int, first_draw: int,
     noise: Floats, noise_rows: int, step_noise: Floats, step_stride: int,
-    start: int, stop: int, reduce: int, out: Doubles, scratch: Floats,
+    start: int, stop: int, out: Floats, scratch: Floats,
 ) -> None:  # fmt: skip
     """Run trajectories `start` to `stop` of one replicate.
 
     `noise_rows` is 0 where the kernel makes the starting noise, and `step_stride` is 0 where it makes the
-    steps' noise. With `reduce`, the range covers whole rows and `out` takes each row's mean and variance.
+    steps' noise.
     """
     widest = 0
     for layer in range(layers):
@@ -217,24 +214,5 @@ def run_trajectories(
                 store(memory, target * LANES, remembered)
 
         for target in range(targets):
-            store(u, 0, stretch_tails(load(z, target * LANES), tail))
-            rule = at(rules, target * (3 + 2 * slots))
-            lane = 0
-            for row in range(top, bottom + 1):
-                end, cell = min(live, (row + 1) * draws - block), row * targets + target
-                centre, spread = location[cell], scale[cell]
-                if not reduce:
-                    written = at(out, (block + lane) * targets + target)
-                    write_responses(written, targets, at(u, lane), end - lane, centre, spread, rule, slots)
-                else:
-                    # Sums run in draw order about a point near the mean: chunks and offsets cannot move them.
-                    pivot, begun = respond(centre, rule, slots), block + lane > row * draws
-                    first, second = (out[2 * cell], out[2 * cell + 1]) if begun else (0.0, 0.0)
-                    for each in range(lane, end):
-                        distance = respond(centre + spread * u[each], rule, slots) - pivot
-                        first, second = first + distance, second + distance * distance
-                    if block + end == (row + 1) * draws:
-                        shift = first / draws
-                        first, second = pivot + shift, max(second / draws - shift * shift, 0.0)
-                    out[2 * cell], out[2 * cell + 1] = first, second
-                lane = end
+            for lane in range(live):
+                out[(block + lane) * targets + target] = z[target * LANES + lane]

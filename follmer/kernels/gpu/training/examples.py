@@ -1,19 +1,20 @@
 """A batch of examples inside the kernel: their rows, noise and ramps.
 
 A batch is *staged* in the member's scratch as columns of `batch` floats: the examples' weights, what each
-output should be, and then the network's plain inputs.
+output should be, each one's width, and then the network's plain inputs.
 """
 
 import triton
 import triton.language as tl
 
+from follmer.kernels.gpu.functions import clip, normal_quantile
 from follmer.kernels.gpu.noise import box_muller, uniform
-from follmer.kernels.gpu.recurrence import clip
 from follmer.kernels.gpu.training import layout
 from follmer.kernels.sampling_spec import TIME_INPUTS
-from follmer.kernels.training_spec import Loss
+from follmer.kernels.training_spec import PROBIT_LIMIT, Loss
 
-FIELD = tl.constexpr(Loss.FIELD.value)
+CRPS, FIELD, SQUARED, EVENT, MATCH = (tl.constexpr(loss.value) for loss in Loss)
+LEAST_TAIL = tl.constexpr(PROBIT_LIMIT)
 TIMES = tl.constexpr(TIME_INPUTS)
 TILE = tl.constexpr(layout.TILE)
 STAGED = tl.constexpr(32 * layout.WARPS)  # an example a thread
@@ -38,7 +39,7 @@ def words(
 @triton.jit
 def draw_time(word: tl.tensor, law: tl.tuple) -> tl.tuple:
     """t, σ and the factor on the example's weight."""
-    low, span, times_t, over_sigma = law
+    low, span, times_t, over_sigma, _ = law
     drawn = low + span * uniform(word)
     # The exact cosine: the fast one's error is absolute, and 1/σ would magnify it.
     t = tl.sin(drawn)
@@ -72,7 +73,7 @@ def stage(
         else:
             example, step = place, 0
 
-        weight, plain = tl.load(weights + row), column + (1 + TARGETS) * batch
+        weight, plain = tl.load(weights + row), column + (1 + 2 * TARGETS) * batch
         if LOSS == FIELD:
             t, sigma, factor = draw_time(words(key, example, step, 0, 1 - LEARN)[0], law)
             weight *= factor
@@ -84,12 +85,20 @@ def stage(
         tl.store(column, weight, inside)
 
         for target in range(TARGETS):
-            drawn, cell = words(key, example, step, 1 + target, 1 - LEARN), row * TARGETS + target
-            y = tl.load(targets + cell) + tl.load(widths + cell) * (uniform(drawn[2]) - 0.5)
+            cell = row * TARGETS + target
+            y, width = tl.load(targets + cell), tl.load(widths + cell)
+            if LOSS != EVENT and LOSS != MATCH:
+                drawn = words(key, example, step, 1 + target, 1 - LEARN)
+                y += width * (uniform(drawn[2]) - 0.5)
             if LOSS == FIELD:
+                if law[4] != 0:
+                    y = clip(y, LEAST_TAIL, 1 - LEAST_TAIL)
+                    y = normal_quantile(y, 1.0 - y)
                 normal = box_muller(drawn[0], drawn[1])[0]
-                tl.store(column + (1 + TARGETS + target) * batch, t * y + sigma * normal, inside)
+                tl.store(column + (1 + 2 * TARGETS + target) * batch, t * y + sigma * normal, inside)
                 y = sigma * y - t * normal
+            else:
+                tl.store(column + (1 + TARGETS + target) * batch, width, inside)
             tl.store(column + (1 + target) * batch, y, inside)
 
         for first in range(0, features, GATHERED):

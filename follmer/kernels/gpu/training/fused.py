@@ -1,4 +1,4 @@
-"""Launching the fused trainer: a lesson's tensors, and the contract's `StackTrainer` on top of them."""
+"""Launching the fused trainer: a problem's tensors, and a `StackTrainer` on top of them."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from follmer.kernels.gpu.training.kernel import run_batches
 from follmer.kernels.gpu.training.layout import AVERAGED, COPIES, PARAMETERS, TILE, WARPS, WIDTH, Layout
 from follmer.kernels.sampling_spec import Network
 from follmer.kernels.torch_parts import roster
-from follmer.kernels.training_spec import BETA_1, BETA_2, Member, TrainingProblem, held_weights
+from follmer.kernels.training_spec import BETA_1, BETA_2, Loss, Member, TrainingProblem, held_weights
 
 
 class FusedTrainer:
@@ -28,7 +28,9 @@ class FusedTrainer:
         table, order = roster(members)
         offsets, sources = input_sources(problem, layout)
         floats = {name: getattr(problem, name) for name in ("inputs", "targets", "widths", "weights")}
-        floats |= sources | {"reach": np.full(targets, problem.reach)}
+        floats |= sources | {
+            "constants": np.full(targets, problem.base if problem.loss == Loss.EVENT else problem.reach)
+        }
         self.arguments: dict[str, Any] = {
             **{name: card.tensor(array, torch.float32) for name, array in floats.items()},
             "state": self.state,
@@ -48,6 +50,7 @@ class FusedTrainer:
             "time_low": float(time.low),
             "time_span": float(time.high - time.low),
             **{name: int(getattr(time, name)) for name in ("times_t", "over_sigma")},
+            "probit": int(problem.probit),
             "LOSS": int(problem.loss),
             "TARGETS": targets,
             "HEAD_ROWS": layout.head_rows,
@@ -94,7 +97,7 @@ def input_sources(problem: TrainingProblem, layout: Layout) -> tuple[np.ndarray,
     """For each of the first layer's rows: its staged column's offset in tiles, and what is done to it."""
     ramps, padded = problem.ramps, layout.panels * layout.panel
     first_ramp, constant = layout.inputs - len(ramps), layout.inputs
-    first_feature, first_column = first_ramp - problem.inputs.shape[2], 1 + problem.targets.shape[2]
+    first_feature, first_column = first_ramp - problem.inputs.shape[2], 1 + 2 * problem.targets.shape[2]
     columns = np.zeros(padded, np.int64)
     columns[:constant] = first_column + np.r_[np.arange(first_ramp), first_feature + ramps.columns]
     lows, slopes, centres, lassos = np.zeros((4, padded))

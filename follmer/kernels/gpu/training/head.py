@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from follmer.kernels import training_spec
-from follmer.kernels.gpu.recurrence import clip
+from follmer.kernels.gpu.functions import clip, event_chance, softplus
 from follmer.kernels.gpu.training import layout
-from follmer.kernels.gpu.training.examples import TILE
+from follmer.kernels.gpu.training.examples import CRPS, EVENT, MATCH, TILE
 
-CRPS = tl.constexpr(training_spec.Loss.CRPS.value)
+LEAST_RATE = tl.constexpr(training_spec.LEAST_RATE)
 WIDTH = tl.constexpr(layout.WIDTH)
 BEND, LOG_SCALE_LIMIT = tl.constexpr(training_spec.BEND), tl.constexpr(training_spec.LOG_SCALE_LIMIT)
 ROOT_HALF, ROOT_OVER_PI = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(1 / math.pi))
@@ -29,6 +29,15 @@ def gaussian_crps(y: tl.tensor, output: tl.tensor, log_scale: tl.tensor, reach: 
     pull, spread = tl.erf(x), scale * (tl.exp(-x * x) / ROOT_HALF - 1.0) * ROOT_OVER_PI
     output_slope = -pull * tl.where(beyond <= reach, growth, 1.0)
     return error * pull + spread, output_slope, tl.where(tl.abs(log_scale) <= LOG_SCALE_LIMIT, spread, 0.0)
+
+
+@triton.jit
+def event_loss(y: tl.tensor, logit: tl.tensor, exposure: tl.tensor) -> tl.tuple:
+    """The log loss, and its slope in `logit`."""
+    rate = exposure * softplus(logit) + LEAST_RATE
+    growth = exposure * tl.exp(-softplus(-logit))
+    chance = event_chance(rate)
+    return tl.where(y > 0.5, -tl.log(chance), rate), growth * tl.where(y > 0.5, -tl.exp(-rate) / chance, 1.0)
 
 
 @triton.jit
@@ -55,23 +64,30 @@ def judge(
     gradients: tl.tuple,
     examples: tl.tensor,
     batch: tl.tensor,
-    reach: tl.tensor,
+    constants: tl.tensor,
     LOSS: tl.constexpr,
     TARGETS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
 ) -> tl.tuple:
     """Each example's weighted loss, the mean loss's slopes in `units`, and the head's new `gradients`."""
-    weight = tl.load(examples)
-    share = weight / batch
     losses, slopes = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, WIDTH), tl.float32)
     for target in range(TARGETS):
+        weight = tl.load(examples)
         y = tl.load(examples + (1 + target) * batch)
+        widths = examples + (1 + TARGETS + target) * batch
+        if LOSS == CRPS:
+            weight = tl.where(tl.load(widths) >= 0, weight, 0.0)
+        elif LOSS == MATCH:
+            weight *= tl.load(widths)
+        share = weight / batch
         output, weights = output_of(units, head, target, HEAD_ROWS)
         if LOSS == CRPS:
             log_scale, scale_weights = output_of(units, head, TARGETS + target, HEAD_ROWS)
-            loss, slope, scale_slope = gaussian_crps(y, output, log_scale, tl.load(reach + target))
+            loss, slope, scale_slope = gaussian_crps(y, output, log_scale, tl.load(constants + target))
             slopes += (share * scale_slope)[:, None] * scale_weights
             gradients = add_gradients(gradients, units, share * scale_slope, TARGETS + target)
+        elif LOSS == EVENT:
+            loss, slope = event_loss(y, output + tl.load(constants + target), tl.load(widths))
         else:
             loss, slope = (output - y) * (output - y), 2.0 * (output - y)
         losses += weight * loss

@@ -24,7 +24,7 @@ KEY, DATASET, TRAIN, HELD = (
 )
 # Triton would compile again when one of these is 1 or a multiple of 16. Other sizes always are multiples.
 _COUNTS = ["rows", "input_rows", "features", "first_ramp", "first_step", "steps"]
-_FLAGS = ["times_t", "over_sigma"]
+_FLAGS = ["times_t", "over_sigma", "probit"]
 
 
 @triton.jit(do_not_specialize=_COUNTS + _FLAGS)
@@ -41,7 +41,7 @@ def run_batches(
     targets: tl.tensor,
     widths: tl.tensor,
     weights: tl.tensor,
-    reach: tl.tensor,
+    constants: tl.tensor,  # for each target: its reach under CRPS, and its base under EVENT
     offsets: tl.tensor,  # (padded_inputs,), as are the next four; see `input_panel`
     lows: tl.tensor,
     slopes: tl.tensor,
@@ -63,6 +63,7 @@ def run_batches(
     time_span: tl.tensor,
     times_t: tl.tensor,
     over_sigma: tl.tensor,
+    probit: tl.tensor,
     LOSS: tl.constexpr,
     TARGETS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
@@ -77,7 +78,7 @@ def run_batches(
     dataset = tl.load(entry + DATASET)
     cells = dataset * rows * TARGETS
     data = (inputs + dataset * input_rows * features, targets + cells, widths + cells, weights)
-    law = (time_low, time_span, times_t, over_sigma)
+    law = (time_low, time_span, times_t, over_sigma, probit)
     sources = (offsets, lows, slopes, centres, first_ramp)
 
     span = entry + (TRAIN if LEARN else HELD)
@@ -104,7 +105,7 @@ def run_batches(
         for up in range(MIDDLES):
             middle_forward(second + up * LAYER, sums + up * WIDTH * batch, batch, LOSS)
         top = second + MIDDLES * LAYER
-        total += top_forward(top, below_top, staged, reach, batch, adam, LOSS, TARGETS, HEAD_ROWS, LEARN)
+        total += top_forward(top, below_top, staged, constants, batch, adam, LOSS, TARGETS, HEAD_ROWS, LEARN)
         if LEARN:
             for down in range(MIDDLES + 1):
                 backward(top - down * LAYER, below_top - down * WIDTH * batch, batch, adam, LOSS)

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from follmer.kernels import training_spec
-from follmer.kernels.gpu.recurrence import clip
+from follmer.kernels.gpu.functions import clip
 from follmer.kernels.gpu.training import layout
-from follmer.kernels.gpu.training.examples import TILE, input_panel
-from follmer.kernels.gpu.training.head import CRPS, WIDTH, judge
+from follmer.kernels.gpu.training.examples import FIELD, SQUARED, TILE, input_panel
+from follmer.kernels.gpu.training.head import WIDTH, judge
 
 BETA_1, BETA_2, EPSILON = map(
     tl.constexpr, (training_spec.BETA_1, training_spec.BETA_2, training_spec.EPSILON)
@@ -50,7 +50,7 @@ def rows_at(start: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def activate(sums: tl.tensor, LOSS: tl.constexpr) -> tl.tuple:
     """The units, and their slopes in `sums`."""
-    if LOSS == CRPS:
+    if LOSS != FIELD and LOSS != SQUARED:
         gate = 1.0 / (1.0 + tl.exp(-sums))
         units = sums * gate
         slopes = gate + units * (1.0 - gate)
@@ -156,7 +156,7 @@ def top_forward(
     layer: tl.tensor,
     below: tl.tensor,
     staged: tl.tensor,
-    reach: tl.tensor,
+    constants: tl.tensor,
     batch: tl.tensor,
     adam: tl.tuple,
     LOSS: tl.constexpr,
@@ -171,7 +171,7 @@ def top_forward(
         tile, examples = rows_at(below + start * WIDTH, TILE), staged + start + tl.arange(0, TILE)
         units, unit_slopes = activate(forward_tile(layer, tile, LOSS), LOSS)
         losses, slopes, gradients = judge(
-            units, head, gradients, examples, batch, reach, LOSS, TARGETS, HEAD_ROWS
+            units, head, gradients, examples, batch, constants, LOSS, TARGETS, HEAD_ROWS
         )
         total += losses
         if LEARN:

@@ -50,7 +50,7 @@ class Layout:
 
     def scratch_size(self, problem: TrainingProblem) -> int:
         """Floats a member: a batch's sums in each hidden layer, then its examples."""
-        staged = 1 + problem.targets.shape[2] + self.inputs - len(problem.ramps)
+        staged = 1 + 2 * problem.targets.shape[2] + self.inputs - len(problem.ramps)
         return problem.batch * (WIDTH * len(self.hidden) + staged)
 
     def holds(self, problem: TrainingProblem) -> bool:

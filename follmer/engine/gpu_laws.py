@@ -1,0 +1,169 @@
+"""`Conditioned` and `RowLaws` in a GPU's memory. Each method queues kernels, and none waits for them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from follmer.engine.backends import get_gpu_sampler
+from follmer.engine.laws import is_stochastic, knot_count, reads_knots, wants_flow
+from follmer.engine.model import KNOT_REACH, Model
+from follmer.engine.options import Options
+from follmer.kernels.gpu.batches import DeviceBatch
+from follmer.kernels.gpu.device import Device
+from follmer.kernels.gpu.laws.device_laws import (
+    DeviceCounters,
+    DeviceCurve,
+    DeviceLaws,
+    DeviceScores,
+    rising_knots,
+    support_rules,
+)
+from follmer.kernels.gpu.laws.ensemble import gpu_ensemble
+from follmer.kernels.gpu.laws.rows import TargetOutputs
+from follmer.kernels.law_spec import Curve
+from follmer.kernels.training_spec import SUMMARY_LIMIT
+
+
+class GpuModel:
+    """A model's arrays on one GPU, but for its field, which the sampler holds."""
+
+    def __init__(self, model: Model, card: Device) -> None:
+        conditioner, response = model.conditioner, model.response
+        self.card = card
+        self.checked: set[object] = set()  # the kinds of job that have passed their self-check
+        self.ensembles = [
+            (gpu_ensemble(each.network, each.folds, each.ramps, card), each.network.outputs)
+            for each in conditioner.ensembles
+        ]
+        self.bias, self.centre, self.spread = (
+            card.tensor(part[:, None], torch.float32)
+            for part in (conditioner.bias, conditioner.centre, conditioner.spread)
+        )
+        generator = model.knots and model.knots.generator
+        self.generator = generator and gpu_ensemble(generator.network, generator.folds, generator.ramps, card)
+        self.identity = DeviceCurve.of(Curve.identity(1, 1), card)
+        self.no_keys = card.tensor(np.zeros(model.replicates), torch.int64)
+
+        self.targets: list[GpuTarget] = []
+        first = conditioner.summaries
+        for target, support in enumerate(response.supports):
+            constants = [response.offset[target], response.unit[target], conditioner.reach[target]]
+            summaries = (target, model.targets + target) if conditioner.summaries else None
+            logits = range(first, first := first + len(support.masses))
+            self.targets.append(
+                GpuTarget(
+                    TargetOutputs(card.tensor(np.array(constants), torch.float64), summaries, logits),
+                    support_rules(support, card),
+                    card.tensor(response.mass_edges[target], torch.float64),
+                    DeviceCurve.of(model.residuals[:, target], card),
+                    model.margins and DeviceCurve.of(model.margins[:, target], card),
+                )
+            )
+        card.synchronize()  # other streams must find all this in place
+
+    @staticmethod
+    def of(model: Model, card: Device) -> "GpuModel":
+        kept = _models.setdefault(model, {})
+        return kept.get(card) or kept.setdefault(card, GpuModel(model, card))
+
+
+@dataclass(frozen=True, eq=False)
+class GpuTarget:
+    outputs: TargetOutputs
+    rules: torch.Tensor
+    edges: torch.Tensor
+    residuals: DeviceCurve
+    margin: DeviceCurve | None
+
+
+@dataclass(frozen=True, eq=False)
+class GpuRowLaws:
+    """The laws of a chunk of rows. Its methods are those of `RowLaws`, on tensors."""
+
+    model: Model
+    options: Options
+    arrays: GpuModel
+    features: torch.Tensor  # (rows, width), float32 and contiguous
+
+    @cached_property
+    def outputs(self) -> torch.Tensor:
+        bias = self.arrays.bias
+        outputs, first = bias.new_empty(len(bias), len(self.features), bias.shape[2]), 0
+        for ensemble, count in self.arrays.ensembles:
+            ensemble(self.features, outputs[..., first : (first := first + count)])
+        return outputs.add_(bias)
+
+    @cached_property
+    def conditions(self) -> torch.Tensor:
+        summaries = self.model.conditioner.summaries
+        if not summaries:
+            return self.features[None]
+        summary = (self.outputs[..., :summaries] - self.arrays.centre) / self.arrays.spread
+        features = self.features.expand(len(summary), -1, -1)
+        return torch.cat([features, summary.clamp_(-SUMMARY_LIMIT, SUMMARY_LIMIT)], dim=2)
+
+    def knots(self, options: Options) -> DeviceCurve:
+        model, generator = self.model, self.arrays.generator
+        count = knot_count(model, options)
+        if generator and not wants_flow(options):
+            generator(self.conditions[0], shifts := self.features.new_empty(1, len(self.features), count))
+            return rising_knots(shifts, KNOT_REACH)
+        if is_stochastic(model, options):
+            return self.arrays.identity
+        scores = torch.linspace(
+            -KNOT_REACH, KNOT_REACH, count, dtype=torch.float32, device=self.features.device
+        )
+        # One row serves all where the field ignores its condition.
+        shared = model.unconditional
+        conditions = self.features.new_zeros(1, 1, model.condition_width) if shared else self.conditions
+        batch = DeviceBatch(conditions, count, self.arrays.no_keys, noise=scores.view(1, 1, count, 1))
+        states = get_gpu_sampler(model, replace(options, precision="float32")).states(batch)
+        return rising_knots(states[..., 0] - scores, KNOT_REACH)
+
+    def marginal(self, target: int, knots: DeviceCurve) -> DeviceLaws:
+        own, column = self.arrays.targets[target], self.model.conditioner.exposure
+        units, chances = own.outputs.describe(
+            self.outputs, None if column is None else self.features[:, column]
+        )
+        return DeviceLaws(own.rules, own.residuals, knots, units, chances, own.edges)
+
+    def draw(
+        self,
+        counters: DeviceCounters,
+        out: torch.Tensor,
+        draws: int,
+        noise: torch.Tensor | None = None,
+        step_noise: torch.Tensor | None = None,
+    ) -> None:
+        """Fill `out`, (replicates, rows, ·, targets), from the `counters` where no `noise` is given."""
+        model, options, identity = self.model, self.options, self.arrays.identity
+        scores: DeviceScores = counters if noise is None else noise[..., 0]
+        if reads_knots(model, options, draws):
+            return self.marginal(0, self.knots(options)).draw(scores, out[..., 0])
+
+        if model.targets == 1:
+            inner = np.isfinite(model.response.mass_edges[0]).any() and not is_stochastic(model, options)
+            laws = self.marginal(0, self.knots(Options(backend="triton")) if inner else identity)
+            noise = self.features.new_empty(out.shape)
+            laws.body_scores(scores, noise[..., 0])
+        batch = DeviceBatch(
+            self.conditions,
+            out.shape[2],
+            counters.keys,
+            counters.first_row,
+            counters.first_draw,
+            noise,
+            step_noise,
+        )
+        final = get_gpu_sampler(model, options).states(batch)
+        if model.targets == 1:
+            return laws.draw(scores, out[..., 0], final[..., 0])
+        for target, own in enumerate(self.arrays.targets):
+            scores = own.margin.of_target(final, target) if own.margin else final[..., target]
+            self.marginal(target, identity).draw(scores, out[..., target])
+
+
+_models: "WeakKeyDictionary[Model, dict[Device, GpuModel]]" = WeakKeyDictionary()

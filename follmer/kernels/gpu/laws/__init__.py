@@ -1,0 +1,1 @@
+"""The conditioner and the rows' laws on a GPU. `law_spec.py` defines a law."""
