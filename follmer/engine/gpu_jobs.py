@@ -23,6 +23,7 @@ Features = np.ndarray | LazyFeatures
 Piece = tuple[np.ndarray, slice, slice]  # some rows' features, those rows, and some of their draws
 
 WORKING_BYTES = 1 << 28  # of the GPU's memory, for one piece
+_FAR = 7.0  # encoded features are under 8
 _PIECE_ROWS = 1 << 16  # so that the host encodes the next rows while the GPU works
 
 
@@ -111,7 +112,6 @@ class GpuDraws:
     def _draw(self, upload: Upload, piece: Piece, out: torch.Tensor) -> None:
         features, rows, part = piece
         model, counters = self.model, self.counters
-        arrays = GpuModel.of(model, required_device())
         keys = upload(counters.keys.view(np.int64), torch.int64)
         first_row = counters.first_row + rows.start
         noise = step_noise = None
@@ -119,7 +119,7 @@ class GpuDraws:
             noise = upload(self.noise[None, rows if len(self.noise) > 1 else slice(1), part], torch.float32)
         if self.step_noise is not None:
             step_noise = upload(self._steps(rows, part), torch.float32)
-        laws = GpuRowLaws(model, self.options, arrays, upload(features, torch.float32))
+        laws = GpuRowLaws.of(model, upload(features, torch.float32), self.options)
         own = DeviceCounters(keys, first_row, counters.first_draw + part.start, counters.packed)
         laws.draw(own, out, self._method_draws, noise, step_noise)
 
@@ -139,6 +139,8 @@ class GpuDraws:
         shape = (selfcheck.ROWS, selfcheck.DRAWS, model.targets)
         rows, part = slice(0, shape[0]), slice(0, shape[1])
         few = features[np.arange(shape[0]) % len(features)]
+        if outside := model.conditioner.extrapolation:  # since a later row may lie out there
+            few[-1, : len(outside.high)] = np.minimum(outside.high + 0.5, _FAR)
         trial = replace(
             self,
             counters=replace(self.counters, first_draw=0),

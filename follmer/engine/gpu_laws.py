@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from follmer.engine.backends import get_gpu_sampler
+from follmer.engine.backends import get_gpu_sampler, required_device
+from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.laws import is_stochastic, knot_count, reads_knots, wants_flow
 from follmer.engine.model import KNOT_REACH, Model
 from follmer.engine.options import Options
@@ -22,6 +23,7 @@ from follmer.kernels.gpu.laws.device_laws import (
     support_rules,
 )
 from follmer.kernels.gpu.laws.ensemble import gpu_ensemble
+from follmer.kernels.gpu.laws.extrapolation import Ranges
 from follmer.kernels.gpu.laws.rows import TargetOutputs
 from follmer.kernels.law_spec import Curve
 from follmer.kernels.training_spec import SUMMARY_LIMIT
@@ -42,6 +44,8 @@ class GpuModel:
             card.tensor(part[:, None], torch.float32)
             for part in (conditioner.bias, conditioner.centre, conditioner.spread)
         )
+        outside = conditioner.extrapolation
+        self.ranges = _ranges(outside, card) if outside and model.encoder.width else None
         generator = model.knots and model.knots.generator
         self.generator = generator and gpu_ensemble(generator.network, generator.folds, generator.ramps, card)
         self.identity = DeviceCurve.of(Curve.identity(1, 1), card)
@@ -51,6 +55,7 @@ class GpuModel:
         first = conditioner.summaries
         for target, support in enumerate(response.supports):
             constants = [response.offset[target], response.unit[target], conditioner.reach[target]]
+            constants += list(outside.tilt[:, target]) if outside else []
             summaries = (target, model.targets + target) if conditioner.summaries else None
             logits = range(first, first := first + len(support.masses))
             self.targets.append(
@@ -70,6 +75,25 @@ class GpuModel:
         return kept.get(card) or kept.setdefault(card, GpuModel(model, card))
 
 
+def _ranges(outside: Extrapolation, card: Device) -> Ranges:
+    width, targets = outside.drift.shape
+    numeric = len(outside.low)
+    limits = np.tile([[-np.inf], [np.inf], [np.nan]], width)
+    limits[:2, :numeric] = outside.low, outside.high
+    limits[2, outside.unseen_features] = outside.unseen_values
+    slopes = np.zeros((6, width, targets))
+    slopes[:4, :numeric] = *outside.slope, *outside.slope_variance
+    slopes[4, outside.unseen_features] = outside.unseen_variance
+    slopes[5] = outside.drift
+    growth = np.vstack([outside.compounding, *outside.growth])
+    return Ranges(
+        card.tensor(limits, torch.float32),
+        card.tensor(slopes.transpose(2, 0, 1), torch.float64),
+        card.tensor(growth.T, torch.float64),
+        outside.time,
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class GpuTarget:
     outputs: TargetOutputs
@@ -86,7 +110,14 @@ class GpuRowLaws:
     model: Model
     options: Options
     arrays: GpuModel
-    features: torch.Tensor  # (rows, width), float32 and contiguous
+    features: torch.Tensor  # (rows, width), float32 and contiguous, held within the training range
+    terms: torch.Tensor | None  # (targets, rows, 4), of `Extrapolation`
+
+    @staticmethod
+    def of(model: Model, features: torch.Tensor, options: Options) -> "GpuRowLaws":
+        arrays = GpuModel.of(model, required_device())
+        held, terms = arrays.ranges(features) if arrays.ranges else (features, None)
+        return GpuRowLaws(model, options, arrays, held, terms)
 
     @cached_property
     def outputs(self) -> torch.Tensor:
@@ -125,9 +156,9 @@ class GpuRowLaws:
 
     def marginal(self, target: int, knots: DeviceCurve) -> DeviceLaws:
         own, column = self.arrays.targets[target], self.model.conditioner.exposure
-        units, chances = own.outputs.describe(
-            self.outputs, None if column is None else self.features[:, column]
-        )
+        terms = None if self.terms is None else self.terms[target]
+        exposures = None if column is None else self.features[:, column]
+        units, chances = own.outputs.describe(self.outputs, terms, exposures)
         return DeviceLaws(own.rules, own.residuals, knots, units, chances, own.edges)
 
     def draw(

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from follmer.engine.conditioner import Conditioner, Ensemble
+from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.model import Knots, Model, Solver
 from follmer.engine.response import Response
 from follmer.engine.solvers import solver_table
@@ -19,6 +20,24 @@ X = np.random.default_rng(0).normal(size=(60, 3))
 AMOUNTS = Support(floor=0, softness=0.5, least=1e-300, masses=np.zeros(1))
 INNER_MASS = Support(masses=np.array([1.5]))
 COUNTS = Support(step=1, least=1, masses=np.array([0.0]))
+
+
+def extrapolation(rng, replicates, targets):
+    """The first feature is time. The last stands for a category, whose unseen value is 0."""
+    return Extrapolation(
+        low=np.float32([-1, -5]),
+        high=np.float32([0.5, 1]),
+        unseen_features=np.array([2]),
+        unseen_values=np.float32([0]),
+        unseen_variance=rng.uniform(1, 2, (1, targets)),
+        slope=rng.normal(0, 0.1, (2, 2, targets)),
+        slope_variance=rng.uniform(0, 0.1, (2, 2, targets)),
+        time=0,
+        drift=rng.normal(0, 0.1, (3, targets)),
+        compounding=rng.uniform(0, 0.1, targets),
+        growth=rng.uniform(0, 0.1, (2, 3, targets)),
+        tilt=rng.normal(size=(replicates, targets)),
+    )
 
 
 def made_up(supports, replicates=1, generator=False, exposure=None, plain=False):
@@ -43,6 +62,7 @@ def made_up(supports, replicates=1, generator=False, exposure=None, plain=False)
         spread=floats(0.1, 2, summaries),
         reach=np.linspace(0.5, 0, targets),
         exposure=exposure,
+        extrapolation=None if plain else extrapolation(rng, replicates, targets),
     )
     shifts = Ensemble(random_network(1, [3 + summaries, 12, 9]), 1, PiecewiseLinearEncoding())
     names = tuple("abc"[:targets])

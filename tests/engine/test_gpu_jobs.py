@@ -66,6 +66,18 @@ def test_draws_match_the_cpu(name, options):
     assert_agree(lambda backend: checked(name).sample(ROWS, backend=backend, **options))
 
 
+def test_rows_are_held_as_on_the_cpu():
+    from follmer.engine.gpu_laws import GpuRowLaws
+
+    model = checked("several").model_
+    features = np.random.default_rng(0).uniform(-8, 8, (140, 3)).astype(np.float32)
+    features[::3, 2] = features[::4, 0] = 0
+    found = GpuRowLaws.of(model, discovery.find_device().tensor(features, torch.float32), Options())
+    held, terms = model.conditioner.extrapolation(features)
+    assert_array_equal(found.features.cpu(), held)
+    assert_allclose(found.terms.cpu().permute(2, 0, 1), terms, 1e-11)
+
+
 def test_given_noise_is_used_in_every_piece(monkeypatch):
     monkeypatch.setattr(transfers, "PIECE_BYTES", 20)
     noise, *steps = np.random.default_rng(0).normal(1, 1, (3, 2, 3, 1))

@@ -108,11 +108,13 @@ def ensemble(card, features=40, sizes=(64, 64, 64, 64, 2), folds=8, rows=3):
 
 def laws(card, support="positive", rows=5, draws=1000, first=0):
     from follmer.kernels.gpu.laws.device_laws import rising_knots
+    from follmer.kernels.gpu.laws.extrapolation import Ranges
     from follmer.kernels.gpu.laws.rows import TargetOutputs
     from tests.kernels.gpu.law_cases import SUPPORTS, laws_on, random_laws, scores_on
 
     own, outputs = laws_on(card, random_laws(SUPPORTS[support], 1, rows)), torch.zeros(1, rows, 3)
-    TargetOutputs(own.rules, (0, 1), range(2, 2 + own.masses)).describe(outputs, outputs[0, :, 0])
+    terms = Ranges(torch.zeros(3, 40), own.rules[None], own.rules[None], first)(torch.zeros(rows, 40))[1]
+    TargetOutputs(own.rules, (0, 1), range(2, 2 + own.masses)).describe(outputs, terms[0], outputs[0, :, 0])
     rising_knots(torch.zeros(rows, 33), 4.0)
     own.residuals.of_target(torch.zeros(1, rows, draws, 2), first % 2)
     own.draw(scores_on(card, Counters(np.zeros(1, np.uint64), first, first)), torch.zeros(1, rows, draws))

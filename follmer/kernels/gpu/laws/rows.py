@@ -10,6 +10,7 @@ from follmer.kernels import training_spec
 from follmer.kernels.gpu.device import Launch
 from follmer.kernels.gpu.functions import clip, event_chance, softplus
 from follmer.kernels.gpu.laws.device_laws import BLOCK
+from follmer.kernels.gpu.laws.extrapolation import TERMS
 from follmer.kernels.gpu.laws.steps import UNITS
 
 BEND = tl.constexpr(training_spec.BEND)
@@ -18,13 +19,14 @@ LOG_SCALE_LIMIT = tl.constexpr(training_spec.LOG_SCALE_LIMIT)
 
 @triton.jit(
     do_not_specialize=("rows", "count", "width", "mean_at", "log_scale_at", "logits_at", "row_stride"),
-    do_not_specialize_on_alignment=("exposures",),
+    do_not_specialize_on_alignment=("exposures", "terms"),
 )
 def describe_rows(
     units: tl.tensor,
     chances: tl.tensor,  # None without point masses
     outputs: tl.tensor,  # (replicates, rows, width)
-    constants: tl.tensor,  # the target's offset, unit and reach
+    constants: tl.tensor,  # the target's offset, unit and reach, then each replicate's tilt
+    terms: tl.tensor,  # (rows, TERMS) of extrapolation; or None
     exposures: tl.tensor,  # encoded, `row_stride` apart; or None
     rows: tl.int64,
     count: tl.int64,
@@ -47,9 +49,16 @@ def describe_rows(
         excess = clip(tl.abs(mean) - BEND, 0.0, tl.load(constants + 2))
         mean += tl.where(mean < 0, -1.0, 1.0) * (tl.exp(excess) - 1.0 - excess)
         log_scale = clip(tl.load(own + log_scale_at), -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT).to(tl.float64)
+    scale = tl.exp(log_scale)
+    if terms is not None:
+        own_terms = terms + number % rows * TERMS
+        added = tl.load(own_terms + 2) + tl.load(own_terms + 3) * scale * scale
+        mean += tl.load(own_terms) + tl.load(own_terms + 1) * mean
+        mean += tl.load(constants + 3 + number // rows) * tl.sqrt(added)
+        scale = tl.sqrt(scale * scale + added)
     unit = tl.load(constants + 1)
     tl.store(units + number * UNITS, tl.load(constants) + unit * mean, real)
-    tl.store(units + number * UNITS + 1, unit * tl.exp(log_scale), real)
+    tl.store(units + number * UNITS + 1, unit * scale, real)
 
     gain = tl.full((BLOCK,), 1.0, tl.float64)
     if MASSES > 0:
@@ -70,12 +79,12 @@ def describe_rows(
 class TargetOutputs:
     """Where one target's outputs lie among the conditioner's, and what turns them into its law."""
 
-    constants: torch.Tensor  # float64: offset, unit and reach
+    constants: torch.Tensor  # float64: offset, unit and reach, then each replicate's tilt
     summaries: tuple[int, int] | None  # the places of μ and log s
     logits: range
 
     def describe(
-        self, outputs: torch.Tensor, exposures: torch.Tensor | None
+        self, outputs: torch.Tensor, terms: torch.Tensor | None, exposures: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The `units` and `chances` of `DeviceLaws`. `exposures` is a column of the encoded features."""
         replicates, rows, width = outputs.shape
@@ -88,6 +97,7 @@ class TargetOutputs:
             "chances": chances,
             "outputs": outputs,
             "constants": self.constants,
+            "terms": terms,
             "exposures": exposures,
             "rows": rows,
             "count": replicates * rows,
