@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
 from follmer.engine.conditioner import Conditioner, Ensemble
 from follmer.engine.extrapolation import Extrapolation, distances
@@ -135,6 +135,8 @@ def _unseen(
         hidden[:, place] = column.table[-1]
         (location, scale), (guess, guessed_scale) = locate(shown), locate(hidden)
         levels = len(column.levels)
-        between = ((location - guess) ** 2).mean(axis=0) * (levels + 1) / (levels - 1)
+        # As a Student-t prediction interval, with two more degrees of freedom so that it suits two levels.
+        few = (levels + 1) / (levels - 1) * (stdtrit(levels + 1, 0.95) / ndtri(0.95)) ** 2
+        between = ((location - guess) ** 2).mean(axis=0) * few
         variances.append(between + np.maximum((scale**2 - guessed_scale**2).mean(axis=0), 0))
     return places, values, variances

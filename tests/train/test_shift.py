@@ -137,6 +137,6 @@ def test_the_bootstrap_merges_copies_and_doubts_what_lies_outside():
     boot = DeepBootstrap(estimator, 8, random_state=0).fit(case.X, case.y)
     assert boot.model_.record["rows"] == 300
     x = np.array([0.0, 6, 20])
-    found = boot.confidence_interval(x[:, None], level=0.75, method="symmetric")
-    assert ((found.lower < 10 + 2 * x) & (10 + 2 * x < found.upper))[1:].all()
-    assert (np.diff(found.upper - found.lower) > 1).all()
+    low, high = boot.confidence_interval(x[:, None], level=0.75, method="symmetric").T
+    assert ((low < 10 + 2 * x) & (10 + 2 * x < high))[1:].all()
+    assert (np.diff(high - low) > 1).all()
