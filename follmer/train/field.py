@@ -14,7 +14,7 @@ from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 from follmer.progress import Progress
 from follmer.train.examples import Examples
 from follmer.train.loop import Schedule, Trained, fresh_network, train
-from follmer.train.policy import Regularisation
+from follmer.train.policy import CONDITIONER, Regularisation
 from follmer.train.regularisation import Hopeless, Stage, best_regularisation, regularised
 from follmer.train.settings import Settings
 
@@ -68,6 +68,9 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
         settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, _SLACK, validators=len(members) - 1
     )
 
+    # With so few rows, an out-of-fold location gives away the residual of the row that it left out.
+    few = examples.rows < CONDITIONER.shape_rows
+    candidates = REGULARISATIONS[:1] if few and settings.location_scale else REGULARISATIONS
     inputs = examples.targets.shape[2] + TIME_INPUTS + conditions.shape[2]
 
     def trial(regularisation: Regularisation, hopeless: Hopeless) -> Trained:
@@ -86,4 +89,4 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
         )
         return replace(trained, network=with_inputs(trained.network.select(slice(-1, None)), inputs))
 
-    return best_regularisation(REGULARISATIONS, trial, _SLACK + _DOUBT_ROWS / examples.rows)
+    return best_regularisation(candidates, trial, _SLACK + _DOUBT_ROWS / examples.rows)

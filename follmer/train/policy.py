@@ -120,6 +120,7 @@ class ConditionerPolicy:
     # on β is exp(−β·steady_rows/rows).
     small_rows: int = 1000
     steady_rows: float = 200.0
+    shape_rows: int = 60  # with fewer, all rows share one shape
     interval_levels: tuple[float, float] = (0.8, 0.96)  # where the gain from averaging folds is measured
     relaxed_passes: int = 8
     relaxed_steps: tuple[int, int] = (400, 3000)  # a small table cannot tell two such fits apart
