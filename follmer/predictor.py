@@ -253,6 +253,7 @@ class Predictor:
         keep: Sequence[str] = (),
         long: bool = False,
         groups: str | None = None,
+        dtype: Any = "float64",
         encoding: str = "utf-8",
         sheet: str | None = None,
         client: Any = None,
@@ -271,7 +272,8 @@ class Predictor:
         files = Files(os.fspath(conditions), os.fspath(output), keep, encoding, sheet, part_rows)
         if not isinstance(groups, str | None):
             raise FollmerError("for a table on disk, groups must be a column's name")
-        work = Draws(whole_number("n_samples", n_samples, 1, MAX_DRAWS), bool(long), groups)
+        n_samples = whole_number("n_samples", n_samples, 1, MAX_DRAWS)
+        work = Draws(n_samples, bool(long), groups, sampling.result_type(dtype).name)
         options = chosen_options(self._default_options(), run_options)
         return run_job(self._fitted(), work, files, options, random_state, client, verbose)
 
@@ -325,7 +327,8 @@ class Predictor:
     def export_onnx(self, path: Path, graph: str = "sampler", **settings: Any) -> None:
         from follmer.export.write import export_onnx
 
-        export_onnx(self._fitted(), path, graph=graph, **settings)
+        model = self._fitted()
+        export_onnx(model, path, graph, calibration=intervals.calibration_table(model), **settings)
 
     def _fitted(self) -> Model:
         return self.model_

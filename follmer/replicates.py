@@ -184,7 +184,13 @@ class Replicates:
         return Predictor(self._fitted()).sample_to(*arguments, **vars(self._default_options()) | more)
 
     def save(self, path: Path) -> None:
-        save_model(self._fitted(), path)
+        """With any calibration that `predictor_` has been given."""
+        own = self.predictor_.model_
+        calibration: dict[str, Any] = {
+            "conformal_scores": own.conformal_scores,
+            "conformal_weights": own.conformal_weights,
+        }
+        save_model(replace(self._fitted(), **calibration), path)
 
     def _fitted(self) -> Model:
         return self.model_

@@ -23,6 +23,7 @@ from follmer.cli.reading import read_held_out
 from follmer.engine.modelfile import load_model
 from follmer.phrases import counted
 from follmer.predictor import Predictor
+from follmer.replicates import Replicates
 from follmer.tables.training import select
 
 
@@ -47,8 +48,10 @@ def calibrate(
     model = load_model(path)
     X, y, table = read_held_out(model, held_out, encoding, sheet, targets)
     weights = None if weight is None else select(table, [weight])
-    calibrated = Predictor(model).calibrate(X, y, weights, **options)
-    calibrated.save(output)
+    opened = Replicates(model) if model.kind == "bootstrap" else Predictor(model)
+    calibrated = opened.predictor_ if isinstance(opened, Replicates) else opened
+    calibrated.calibrate(X, y, weights, **options)
+    opened.save(output)
     scores = calibrated.model_.conformal_scores
     rows = 0 if scores is None else len(scores)
     terminal.say(f"Wrote {output}, calibrated on {counted(rows, 'row')}.", quiet)

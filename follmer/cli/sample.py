@@ -45,6 +45,7 @@ def sample(
     ] = None,
     long: Annotated[bool, Option("--long", help="Write a row for each draw, not a column.")] = False,
     group: Annotated[str | None, Option(metavar="COL", help="Rows of one value share a shock.")] = None,
+    dtype: Annotated[str, Option(metavar="TYPE", help="float64, or float32 for half the size.")] = "float64",
     keep: Keep = None,
     encoding: Encoding = "utf-8",
     sheet: Sheet = None,
@@ -65,6 +66,7 @@ def sample(
             {
                 "long": long or None,
                 "group": group,
+                "dtype": dtype != "float64" or None,
                 "keep": keep,
                 "scheduler": scheduler,
                 "part_rows": part_rows,
@@ -85,6 +87,7 @@ def sample(
         seed,
         keep=keep or (),
         long=long,
+        dtype=dtype,
         groups=None if group == "none" else group,
         encoding=encoding,
         sheet=sheet,

@@ -3,7 +3,9 @@
 import json
 import os
 import threading
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
+from statistics import NormalDist
 from types import ModuleType
 from typing import Any
 
@@ -74,6 +76,28 @@ class OnnxSampler:
         targets). Where they are not given, numpy draws them.
         """
         return self.sample_columns(self._columns(X), n_samples, random_state, noise, step_noise)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """(rows, 2) for one target: conformal if the model was calibrated, and else between quantiles.
+
+        The response rises with the noise, so the noise ±s gives the quantiles at Φ(±s). A level between two
+        of the calibration's takes the higher.
+        """
+        if self.targets > 1 or self.noisy_steps:
+            raise FollmerError("intervals need a graph of one target, whose solver adds no noise")
+        if not (isinstance(level, float | np.floating) and 0 < level < 1):
+            raise FollmerError(f"an interval takes one level between 0 and 1, not {level!r}")
+        columns = self._columns(X)
+        signs = np.resize([-1.0, 1.0], (len(next(iter(columns.values()))), 2, 1))
+        if not (known := self.metadata.get("calibration")):
+            return self.sample_columns(columns, noise=signs * NormalDist().inv_cdf((1 + level) / 2))[..., 0]
+        if (at := bisect_left(known["levels"], level - 1e-9)) == len(known["levels"]):
+            raise FollmerError(f"the graph's calibration does not reach the level {level:g}")
+        (score,), last = known["scores"][at], known["last_knot"]
+        ends = self.sample_columns(columns, noise=signs * min(score, last))
+        width = np.diff(ends, axis=1)
+        rate = np.where(width > 0, width / (2 * last), known["unit"])  # of widening past the last knot
+        return (ends + signs * rate * max(score - last, 0)).clip(known["lower"], known["upper"])[..., 0]
 
     def sample_columns(
         self,

@@ -40,12 +40,13 @@ def export_onnx(
     form: str = "auto",
     rows: int | None = None,
     draws: int | None = None,
+    calibration: dict[str, Any] | None = None,
 ) -> None:
     """Write the graph, and give it the name `path` only once it has matched the engine.
 
     `form="auto"` writes a short solver's steps out one by one, which is quicker than the `Loop` of "loop".
     `form="unrolled"` takes encoded features at a fixed number of `rows` and `draws`, for CUDA graphs.
-    Of a bootstrap, the fit to the real data is written.
+    Of a bootstrap, the fit to the real data is written. `calibration` goes in the metadata.
     """
     fixed = _fixed_shape(graph, form, rows, draws)
     model, options = model.fitted(), Options(solver, steps, closing_step)
@@ -63,7 +64,8 @@ def export_onnx(
         )
     else:
         body = sampler_graph(model, table, fixed, loop, from_knots)
-    metadata, name = _metadata(model, fixed), solver or model.solver.name
+    metadata = _metadata(model, fixed) | {"calibration": calibration}
+    name = solver or model.solver.name
     write_graph(
         path, body, model, name, table, metadata, lambda file: check_export(file, model, options, from_knots)
     )

@@ -41,6 +41,7 @@ class Draws:
     draws: int
     long: bool = False
     groups: str | None = None  # the column whose rows share a shock
+    dtype: str = "float64"
 
     def values_a_row(self, model: Model) -> int:
         return model.replicates * draw_count(self.draws) * model.targets
@@ -58,12 +59,12 @@ class Draws:
         names, shape = model.response.names, (model.replicates * draws, model.targets)
         # Writing no rows shows whether the format can take them, before any work.
         opening = next(pieces)
-        out.write_draws(np.empty((0, *shape)), names, opening.cut(0, 0).kept, self.long)
+        out.write_draws(np.empty((0, *shape), self.dtype), names, opening.cut(0, 0).kept, self.long)
         pieces = chain([opening], pieces)
         # Any other request with so many draws is one that the writer refuses.
         if math.prod(shape) > PIECE_VALUES and (self.long or out.bare_array):
             for row, first, part in draw_in_parts(model, pieces, draws, job.seed, job.options, PIECE_VALUES):
-                behind(out.write_part, part, first, shape[0], names, row.kept)
+                behind(out.write_part, part.astype(self.dtype, copy=False), first, shape[0], names, row.kept)
                 yield row.first_row + (first + len(part)) / shape[0]
             return
         for piece in pieces:
@@ -75,6 +76,7 @@ class Draws:
                 job.options,
                 first_row=piece.first_row,
                 grouping=piece.grouping,
+                dtype=self.dtype,
             )
             behind(out.write_draws, drawn.swapaxes(0, 1).reshape(-1, *shape), names, piece.kept, self.long)
             yield piece.first_row + len(piece)

@@ -27,6 +27,7 @@ PAPER_DRAWS = 200
 # that at Φ(s), in straight lines between these knots. Past the last it widens at its average rate, so it
 # reaches any outcome, however wrong the model.
 _KNOTS = np.linspace(0, 3, 49)
+_EXPORTED_LEVELS = [*(step / 200 for step in range(1, 200)), 0.998, 0.999]
 
 
 def interval(
@@ -91,6 +92,22 @@ def conformal_size(model: Model, level: float) -> np.ndarray:
     scores = model.conformal_scores
     assert scores is not None
     return np.sort(scores, axis=0)[_ranks(model, scores, level) - 1, np.arange(model.targets)]
+
+
+def calibration_table(model: Model) -> dict[str, Any] | None:
+    """What an exported graph needs to give conformal intervals, as JSON values. None without calibration."""
+    if model.conformal_scores is None:
+        return None
+    response = model.response
+    levels = [level for level in _EXPORTED_LEVELS if conformal_supports(model, level)]
+    return {
+        "levels": levels,
+        "scores": [conformal_size(model, level).clip(0).tolist() for level in levels],
+        "last_knot": _KNOTS[-1],
+        "unit": np.where(response.unit > 0, response.unit, 1).tolist(),
+        "lower": np.nan_to_num(response.lower).tolist(),
+        "upper": np.nan_to_num(response.upper).tolist(),
+    }
 
 
 def _ranks(model: Model, scores: np.ndarray, level: float) -> np.ndarray:

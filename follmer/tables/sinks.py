@@ -28,17 +28,22 @@ def named_columns(table: pa.Table | None) -> list[tuple[str, Any]]:
 
 @contextmanager
 def npy_sink(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
-    first_shape: tuple[int, ...] = ()
+    """The first array sets the shape of a row, and the type: float32 if it has that, else float64."""
+    row_shape: tuple[int, ...] = ()
+    dtype = None
 
     def append(array: np.ndarray) -> None:
-        nonlocal first_shape
-        first_shape = first_shape or array.shape
-        file.write(np.ascontiguousarray(array, "<f8").reshape(-1).data)
+        nonlocal row_shape, dtype
+        if dtype is None:
+            row_shape = array.shape[1:]
+            dtype = "<f4" if array.dtype == np.float32 else "<f8"
+        file.write(np.ascontiguousarray(array, dtype).reshape(-1).data)
 
     file.write(bytes(_NPY_HEADER_BYTES))  # room for the header, which needs the count of rows
     yield append
-    rows = (file.tell() - _NPY_HEADER_BYTES) // (8 * math.prod(first_shape[1:]))
-    header = repr({"descr": "<f8", "fortran_order": False, "shape": (rows, *first_shape[1:])})
+    stored = np.dtype(dtype or "<f8")
+    rows = (file.tell() - _NPY_HEADER_BYTES) // (stored.itemsize * math.prod(row_shape))
+    header = repr({"descr": stored.str, "fortran_order": False, "shape": (rows, *row_shape)})
     text = header.encode().ljust(_NPY_HEADER_BYTES - 11) + b"\n"
     file.seek(0)
     file.write(np.lib.format.magic(1, 0) + struct.pack("<H", len(text)) + text)
@@ -56,8 +61,8 @@ def parquet_sink(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
         nonlocal writer, pending_bytes
         table = pa.concat_tables(pending) if pending else pa.Table.from_arrays([], [])
         if writer is None:
-            # Random doubles neither repeat nor compress, and trying costs more than writing them.
-            others = [field.name for field in table.schema if field.type != pa.float64()]
+            # Random floats neither repeat nor compress, and trying costs more than writing them.
+            others = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
             writer = pq.ParquetWriter(
                 file,
                 table.schema,
@@ -111,7 +116,7 @@ def delimited_sink(file: BinaryIO, separator: str) -> Iterator[Callable[[Any], N
 
 
 def _cells(name: str, column: pa.Array) -> pa.Array:
-    if column.type == pa.float64():
+    if column.type in (pa.float64(), pa.float32()):
         values = to_numpy(column)
         # Arrow writes 3.0 as 3, but −0.0 as -0, and whole numbers from 1e10 on with an exponent.
         size = np.abs(values)

@@ -105,7 +105,7 @@ class Output:
                 "Use --long for one row a draw, or write a .npy file."
             )
         else:
-            columns = np.empty((targets, count, rows))
+            columns = np.empty((targets, count, rows), draws.dtype)
             for start in range(0, rows, 256):  # transposing in strips stays in cache
                 columns[:, :, start : start + 256] = draws[start : start + 256].T
             names = [f"{name}_{draw}" for name in target_names for draw in range(count)]

@@ -5,8 +5,10 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from follmer import load
 from tests.cli.running import assert_one_error, people, read_csv
 
 SAMPLE = "sample model -n 3 --seed 0 --quiet -o -"
@@ -41,6 +43,37 @@ def test_it_gives_the_clean_files_result(follmer, how):
     assert (
         found.err.startswith("warning: Skipped 1 blank row at the end") if "blank" in how else not found.err
     )
+
+
+def test_a_sheet_is_chosen_by_name(follmer, attempt):
+    with pd.ExcelWriter("book.xlsx", engine="openpyxl") as book:
+        read_csv("train.csv")[:50].to_excel(book, sheet_name="2023", index=False)
+        read_csv("rows.csv").to_excel(book, sheet_name="2024", index=False)
+    assert follmer("predict model book.xlsx --sheet 2024").out == follmer("predict model rows.csv").out
+    assert "of 50 rows" in follmer("fit book.xlsx --sheet 2023 --target y -o m --max-steps 20").err
+    assert_one_error(attempt("fit book.xlsx --target y -o m"), "'2023', '2024'", "--sheet")
+
+
+@pytest.mark.parametrize("layout", ["-o o.npy", "-o o.parquet", "-o o.csv", "--long -o o.parquet"])
+@pytest.mark.parametrize("piece", [1 << 20, 4])
+def test_draws_are_written_as_float32(follmer, monkeypatch, layout, piece):
+    monkeypatch.setattr("follmer.jobs.work.PIECE_VALUES", piece)
+    rows = read_csv("rows.csv")[:3]
+    rows.to_csv("few.csv", index=False)
+    follmer(f"sample model few.csv -n 9 --seed 1 --dtype float32 {layout}")
+    read = {"npy": np.load, "parquet": pd.read_parquet, "csv": lambda name: pd.read_csv(name, dtype="f4")}
+    found = read[suffix := layout.rpartition(".")[2]](f"o.{suffix}")
+    found = np.asarray(found["y"] if "--long" in layout else found).reshape(3, 9)
+    np.testing.assert_array_equal(found, load("model").sample(rows, 9, 1).astype("f4"), strict=True)
+
+
+def test_predict_to_takes_what_the_command_does(follmer):
+    Path("wide.csv").write_text(Path("rows.csv").read_text(), "utf-16")
+    asked = {"interval": 0.8, "method": "student-t", "n_samples": 20, "exceed": {"Z": [1, 2]}}
+    load("pair").predict_to("wide.csv", "o.csv", encoding="utf-16", **asked)
+    wanted = follmer("predict pair rows.csv --interval 0.8 --method student-t -n 20 --exceed z=1,2").out
+    assert Path("o.csv").read_text() == wanted
+    assert wanted.startswith("y_lower_0.8,y_upper_0.8,z_lower_0.8,z_upper_0.8,z_p_above_1,z_p_above_2\n")
 
 
 def test_a_row_of_empty_cells_is_answered_in_its_place(follmer):

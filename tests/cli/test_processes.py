@@ -49,6 +49,16 @@ def test_a_stopped_job_leaves_the_earlier_file(folder, number):
         assert set(folder.iterdir()) == before
 
 
+def test_sigterm_stops_an_interval_from_two_billion_draws(follmer, folder):
+    line = "predict model rows.csv --interval 0.9 --method student-t -o out.csv -n"
+    follmer(f"{line} 2")  # warms the cache
+    before = set(folder.iterdir())
+    process = start(*line.split(), 2_000_000_000)
+    wait_until(lambda: set(folder.iterdir()) != before, process)
+    time.sleep(1.5)
+    assert_one_error(stop(process, signal.SIGTERM), "SIGTERM")
+
+
 def test_ctrl_c_stops_a_fit(folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     process = start(
