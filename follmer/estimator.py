@@ -36,8 +36,8 @@ class FollmerRegressor(Regressor, BaseEstimator, Fitter):
 
     Parameters
     ----------
-    hidden : tuple of int
-        The widths of the field's layers.
+    hidden : tuple of int or None
+        The widths of the field's layers. None starts from (64, 64), and grows while held-out rows gain.
     objective : {"angle", "velocity", "score"}
         "velocity" is the Föllmer paper's loss, and "score" the Deep Bootstrap's.
     location_scale : bool

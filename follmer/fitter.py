@@ -19,7 +19,7 @@ class Fitter(Predictor):
     def __init__(
         self,
         *,
-        hidden: tuple[int, ...] = Settings.hidden,
+        hidden: tuple[int, ...] | None = Settings.hidden,
         objective: str = Settings.objective,
         location_scale: bool = Settings.location_scale,
         bounds: Any = Settings.bounds,

@@ -188,7 +188,10 @@ class Predictor:
         return _shaped(model, probabilities.exceedance(model, features, y, options))
 
     def log_prob(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """(rows,), for one target: the log mass of a whole number, point mass or bound, else log density."""
+        """(rows,): the log mass of a whole number or point mass, else the log density.
+
+        Several targets get their joint one, less any target that an exact relation gives from the others.
+        """
         model, features, options = self._inputs(X, run_options)
         found = probabilities.log_prob(model, features, thresholds(model, X, y), options)
         return found if model.kind == "bootstrap" else found[0]

@@ -7,7 +7,7 @@ from typing import Any
 from follmer.cli import terminal
 from follmer.cli.options import AsJson, ModelPath
 from follmer.engine.container import holds_images, unpacked
-from follmer.engine.model import Model, Solver
+from follmer.engine.model import FlowMap, Model, Solver
 from follmer.engine.modelfile import load_model
 from follmer.engine.response import point_masses
 from follmer.kernels.law_spec import Support
@@ -34,6 +34,7 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
         ("conditioner", "; ".join(networks) or "none"),
         ("solver", describe_solver(model.solver)),
         *([("knots", describe_knots(model))] if model.knots else []),
+        *([("flow map", _describe_flow_map(model.flow_map))] if model.flow_map else []),
         ("calibration", "none" if scores is None else counted(len(scores), "held-out row")),
         *(
             (f"{name} shock", f"correlation {listed([f'{each:.3f}' for each in own])}")
@@ -41,6 +42,7 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
         ),
     ]
     targets = [(name, f"target: {description}") for name, description in describe_targets(model)]
+    targets += [("relation", words) for words in _relations(model)]
     terminal.print_table(overview + _recorded(model.record))
     print()
     terminal.print_table([("column", "read as"), *model.encoder.describe(), *targets])
@@ -49,6 +51,16 @@ def info(path: ModelPath, as_json: AsJson = False) -> None:
 def _shocks(model: Model) -> dict[str, list[float]]:
     learnt = {"group": model.group_correlation, "period": model.period_correlation}
     return {name: own.tolist() for name, own in learnt.items() if own is not None}
+
+
+def _relations(model: Model) -> list[Any]:
+    found = model.record.get("relations")  # the record is free-form
+    return found if isinstance(found, list) else []
+
+
+def _describe_flow_map(flow_map: FlowMap) -> str:
+    evaluations = counted(flow_map.solver.steps, "evaluation")
+    return f"{evaluations} of {describe_layers(flow_map.network)}; error {flow_map.solver.error:.2%}"
 
 
 def _image_info(path: str, as_json: bool) -> None:
@@ -190,6 +202,8 @@ def _facts(model: Model) -> dict[str, Any]:
             "error": model.knots.error,
         },
         "shock_correlations": _shocks(model),
+        "flow_map": model.flow_map
+        and _solver_facts(model.flow_map.solver) | {"hidden": model.flow_map.network.hidden},
         "calibration_rows": 0 if model.conformal_scores is None else len(model.conformal_scores),
         "record": model.record,
     }

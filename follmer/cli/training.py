@@ -57,7 +57,10 @@ class Training:
     location_scale: Annotated[bool, _setting("Without it, the model is the papers' plain field.")] = (
         _DEFAULT.location_scale
     )
-    hidden: Annotated[str, _setting("The field's layers.", "WIDTHS")] = ",".join(map(str, _DEFAULT.hidden))
+    hidden: Annotated[
+        str | None,
+        _setting("The field's layers. Default: 64,64, or more where held-out rows gain.", "WIDTHS"),
+    ] = None
     objective: Annotated[str, _setting(f"One of {', '.join(OBJECTIVES)}.", "NAME")] = _DEFAULT.objective
     learning_rate: Annotated[float, _setting("Adam's starting rate.", "RATE")] = _DEFAULT.learning_rate
     max_steps: Annotated[
@@ -68,7 +71,7 @@ class Training:
 
     def settings(self) -> Settings:
         settings = Settings(
-            hidden=tuple(comma_separated("--hidden", [self.hidden], int)),
+            hidden=None if self.hidden is None else tuple(comma_separated("--hidden", [self.hidden], int)),
             objective=self.objective,
             location_scale=self.location_scale,
             bounds=self._bounds_by_target(),

@@ -195,6 +195,8 @@ class GpuRowLaws:
         for target, own in enumerate(self.arrays.targets):
             scores = own.margin.of_target(final, target) if own.margin else final[..., target]
             self.marginal(target, identity).draw(scores, out[..., target])
+        if model.relations is not None:
+            model.relations.enforce(out)
 
 
 _models: "WeakKeyDictionary[Model, dict[Device, GpuModel]]" = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import numpy as np
 from follmer.engine.backends import get_law_sampler, get_sampler, required_device
 from follmer.engine.conditioner import Conditioned
 from follmer.engine.model import KNOT_REACH, Model
-from follmer.engine.options import Options, table_for
+from follmer.engine.options import Options, asks_for_flow, table_for
 from follmer.kernels.cpu.law import rising_knots
 from follmer.kernels.law_spec import Counters, Curve, Laws, Scores
 from follmer.kernels.sampling_spec import Batch, Sampler, adds_noise
@@ -26,8 +26,7 @@ def is_stochastic(model: Model, options: Options) -> bool:
 
 def wants_flow(options: Options) -> bool:
     """Whether the caller asked for the flow itself, so that nothing may stand in for it."""
-    own_solver = options.solver is None and options.steps is None and options.closing_step
-    return options.precision != "auto" or not own_solver or options.backend == "torch"
+    return asks_for_flow(options) or options.backend == "torch"
 
 
 def knot_count(model: Model, options: Options) -> int:
@@ -152,6 +151,8 @@ class RowLaws:
             return maps.draw(laws, scores, out[..., 0], final[..., 0])
         for target, own in enumerate(self.normal_scores(final)):
             maps.draw(self.marginal(target), own, out[..., target])
+        if model.relations is not None:
+            model.relations.enforce(out)
 
     def at(self, noise: np.ndarray, draws: int | None = None) -> np.ndarray:
         """The responses that this noise gives, in float64. See `draw`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from follmer.engine.conditioner import Combine, Conditioner, Ensemble, combined_network
 from follmer.engine.debiasing import Debiasing
+from follmer.engine.relations import Relations
 from follmer.engine.response import Response
 from follmer.kernels.law_spec import Curve
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network
@@ -21,7 +22,7 @@ KNOT_REACH = 4.0
 class Solver:
     """The model's default way of sampling, chosen against a fine solve."""
 
-    name: str  # one of `solvers.SOLVERS`, or "generator"
+    name: str  # one of `solvers.SOLVERS`, "generator" or "flow map"
     steps: int
     table: np.ndarray  # (evaluations, TABLE_COLUMNS), float64
     reduced_precision: bool  # 16-bit products also stay within the error allowed
@@ -37,6 +38,14 @@ class Knots:
     # state lies from its score. Without one, the flow is integrated at each score.
     generator: Ensemble | None
     error: float  # the mean distance from the flow's own draws, in conditional standard deviations
+
+
+@dataclass(frozen=True, eq=False)
+class FlowMap:
+    """For several targets, a network that makes the solver's draws in one, two or four evaluations."""
+
+    network: Network  # with the field's inputs and outputs
+    solver: Solver  # its steps, and its error against a fine solve of the field
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +90,8 @@ class Model(AnyModel):
     # (replicates, targets, ·), for several targets with point masses: from the final state to a normal score.
     # It undoes what the flow's errors would do to each mass's share.
     margins: Curve | None = None
+    flow_map: FlowMap | None = None
+    relations: Relations | None = None
     conformal_scores: np.ndarray | None = None  # (rows, targets), float64, from calibration on held-out rows
     conformal_weights: np.ndarray | None = None  # as the scores, which each target has sorted
     feature_summary: FeatureSummary | None = None
@@ -106,6 +117,14 @@ class Model(AnyModel):
     def unconditional(self) -> bool:
         """Whether the field ignores its condition, so that all rows share one shape."""
         return not self.field.weights[0][:, self.targets + TIME_INPUTS :].any()
+
+    @cached_property
+    def few_step(self) -> "Model":
+        """The model with its flow map, if it has one, in the field's and solver's place. It can only draw."""
+        found = self.flow_map
+        return (
+            replace(self, field=found.network, solver=found.solver, flow_map=None) if found else replace(self)
+        )
 
     def fitted(self) -> "Model":
         """The fit to the real data: replicate 0 of a bootstrap, and any other model itself."""

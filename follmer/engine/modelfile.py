@@ -23,12 +23,13 @@ from follmer.engine.debiasing import debiasing_arrays, read_debiasing
 from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.limits import MAX_LAYERS, MAX_STEPS, MAX_TARGETS, layer_widths, whole_number
 from follmer.engine.migration import from_format_1
-from follmer.engine.model import KINDS, AnyModel, FeatureSummary, Knots, Model, Solver
+from follmer.engine.model import KINDS, AnyModel, FeatureSummary, FlowMap, Knots, Model, Solver
 from follmer.engine.path import OBJECTIVES
+from follmer.engine.relations import REFLECTS, SIDE, TARGET, WEIGHTS, Relations
 from follmer.engine.response import Response
 from follmer.engine.solvers import SOLVERS
 from follmer.kernels.law_spec import RULES, Curve, Support
-from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Network
+from follmer.kernels.sampling_spec import TABLE_COLUMNS, TIME_INPUTS, Network, adds_noise
 from follmer.kernels.training_spec import PiecewiseLinearEncoding
 from follmer.tables.encoder import Encoder
 from follmer.tables.limits import ABSURD
@@ -88,6 +89,13 @@ def model_bytes(model: Model) -> bytes:
         arrays |= _named("margins", model.margins)
     optional = {name: getattr(model, field) for name, field in _OPTIONAL.items()}
     arrays |= {name: array for name, array in optional.items() if array is not None}
+    if (flow_map := model.flow_map) is not None:
+        arrays |= _layers("flow_map", flow_map.network) | {"flow_map.table": flow_map.solver.table}
+        description["flow_map"] = {
+            name: getattr(flow_map.solver, name) for name in ("reduced_precision", "error")
+        }
+    if model.relations is not None:
+        arrays |= _named("relations", model.relations)
     if model.feature_summary is not None:
         arrays |= _named("outline", model.feature_summary)
     if model.debiasing is not None:
@@ -127,7 +135,9 @@ def read_shared_parts(description: Description, arrays: Arrays, kinds: tuple[str
     return shared | {"time_range": (earliest, latest), "solver": solver}
 
 
-def _named(prefix: str, record: Curve | PiecewiseLinearEncoding | FeatureSummary | Extrapolation) -> Arrays:
+def _named(
+    prefix: str, record: Curve | Relations | PiecewiseLinearEncoding | FeatureSummary | Extrapolation
+) -> Arrays:
     return {f"{prefix}.{part.name}": np.asarray(getattr(record, part.name)) for part in fields(record)}
 
 
@@ -274,6 +284,27 @@ def _knots(description: Description, arrays: Arrays, field: Network) -> Knots:
     return Knots(count, generator, float(description["error"]))
 
 
+def _flow_map(description: Description, arrays: Arrays, field: Network) -> FlowMap:
+    table = checked(arrays, "flow_map.table", np.float64, None, len(TABLE_COLUMNS))
+    steps = whole_number("the flow map's steps", len(table), 1, MAX_STEPS)
+    require(
+        field.members == 1 and field.outputs > 1 and not adds_noise(table),
+        "its flow map does not suit its field",
+    )
+    solver = Solver(
+        "flow map", steps, table, bool(description["reduced_precision"]), float(description["error"])
+    )
+    return FlowMap(_network(arrays, "flow_map", 1, field.inputs, field.outputs), solver)
+
+
+def _relations(arrays: Arrays, targets: int) -> Relations:
+    limits = checked(arrays, "relations.limits", np.float64, None, WEIGHTS + targets)
+    allowed = {TARGET: range(targets), SIDE: (-1, 0, 1), REFLECTS: (0, 1)}
+    known = all(np.isin(limits[:, column], values).all() for column, values in allowed.items())
+    require(known and targets > 1, "its relations among targets are out of range")
+    return Relations(limits, checked(arrays, "relations.slack", np.float64, targets))
+
+
 def _feature_summary(arrays: Arrays, features: int) -> FeatureSummary:
     levels = whole_number("the outline's levels", len(arrays["outline.quantiles"]), 2, 1024)
     factors = whole_number("the outline's factors", len(arrays["outline.loadings"]), 0, 1024)
@@ -344,6 +375,8 @@ def _build(description: Description, arrays: Arrays) -> Model:
         residuals=_curve(arrays, "residuals", field),
         knots=None if description["knots"] is None else _knots(description["knots"], arrays, field),
         margins=_curve(arrays, "margins", field) if "margins.values" in arrays else None,
+        flow_map=_flow_map(description["flow_map"], arrays, field) if "flow_map" in description else None,
+        relations=_relations(arrays, targets) if "relations.limits" in arrays else None,
         feature_summary=feature_summary,
         **_calibration_and_shocks(arrays, targets, encoder),
         debiasing=read_debiasing(under("debiasing", arrays), field.members, encoder.width, targets),

@@ -51,6 +51,12 @@ def chosen_options(defaults: Options, run_options: RunOptions) -> Options:
     return Options(**vars(defaults) | chosen) if chosen else defaults
 
 
+def asks_for_flow(options: Options) -> bool:
+    """Whether the caller chose a solver or a precision, so that no network may stand in for the flow."""
+    own_solver = options.solver is None and options.steps is None and options.closing_step
+    return options.precision != "auto" or not own_solver
+
+
 def table_for(model: AnyModel, options: Options) -> np.ndarray:
     default = model.solver
     if options.solver is None and options.steps is None and options.closing_step:

@@ -54,11 +54,15 @@ def _multistep(grading: float, steps: int, closing: bool) -> Iterator[Row]:
         yield {"t": math.sin(angle), "a": 1, "b": h + lean, "c": -lean, "q": 1}
 
 
+def _midpoint_rows(angles: np.ndarray) -> Iterator[Row]:
+    for angle, later in pairwise(angles):
+        h = later - angle
+        yield {"t": math.sin(angle), "a": 1, "b": h / 2, "p": 1}
+        yield {"t": math.sin(angle + h / 2), "b": h, "c": 1}
+
+
 def _midpoint(steps: int, closing: bool) -> Iterator[Row]:
-    h = math.pi / 2 / steps
-    for step in range(steps):
-        yield {"t": math.sin(step * h), "a": 1, "b": h / 2, "p": 1}
-        yield {"t": math.sin((step + 0.5) * h), "b": h, "c": 1}
+    return _midpoint_rows(np.linspace(0, math.pi / 2, steps + 1))
 
 
 SOLVERS: dict[str, Callable[[int, bool], Iterator[Row]]] = {
@@ -89,6 +93,17 @@ def second_order_solvers(evaluations: int) -> list[tuple[str, int]]:
     return [("multistep", evaluations), ("graded", evaluations), ("midpoint", evaluations // 2)][
         : 3 - evaluations % 2
     ]
+
+
+def midpoint_table(angles: np.ndarray, time_range: tuple[float, float]) -> np.ndarray:
+    """A midpoint step between each two of these angles, which may fall."""
+    return _as_table(list(_midpoint_rows(angles)), time_range)
+
+
+def jump_table(angles: np.ndarray) -> np.ndarray:
+    """For a flow map, which reads an angle and gives the mean of `u` from there to the next."""
+    rows = [{"t": math.sin(angle), "a": 1, "b": later - angle} for angle, later in pairwise(angles)]
+    return _as_table(rows, (0.0, 1.0))
 
 
 def generator_table() -> np.ndarray:

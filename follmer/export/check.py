@@ -9,6 +9,7 @@ from follmer.engine.laws import RowLaws
 from follmer.engine.limits import MAX_DRAWS
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
+from follmer.engine.relations import WEIGHTS
 from follmer.errors import FollmerError
 from follmer.export.runtime import Arrays, OnnxSampler
 from follmer.kernels.sampling_spec import NOISE_COLUMN, TABLE_COLUMNS, adds_noise
@@ -49,8 +50,13 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options, f
     slack = TOLERANCE * np.maximum(np.abs(residuals.values), 1) + rounding[:, None]
     for side, out in ((-1, low), (1, high)):
         moved = replace(residuals, values=(residuals.values + side * slack).astype(np.float32))
-        laws = RowLaws(replace(model, residuals=moved), options, rows)
+        laws = RowLaws(replace(model, residuals=moved, relations=None), options, rows)
         laws.draw(start[None], out, MAX_DRAWS, step_noise=None if from_knots else noise[1:, None])
+    if model.relations is not None:  # these are not monotone, and pass one target's slack on to others
+        weights = np.abs(model.relations.limits[:, WEIGHTS:]).max(axis=0)
+        middle, spread = (low + high) / 2, high - low + 2 * ((high - low) @ weights)[..., None]
+        model.relations.enforce(middle)
+        low, high = middle - spread, middle + spread
     misses = np.count_nonzero(~((low[0] <= drawn) & (drawn <= high[0])), axis=1)
     if misses.max() > _MISSES:
         raise disagreement(misses.sum(), drawn.size)

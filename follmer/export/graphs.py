@@ -16,6 +16,7 @@ from follmer.engine.options import Options
 from follmer.export.builder import Builder, Operand
 from follmer.export.conditioner import Rows, ensemble_outputs
 from follmer.export.law import Table, choose_masses, look_up, respond, rising_knots
+from follmer.export.relations import enforce
 from follmer.export.rows import encoded_columns, encoded_with_levels, unseen_rows
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network, noisy_steps
 
@@ -90,8 +91,10 @@ def _responses(g: Builder, rows: Rows, states: str) -> str:
         law, scores = rows.marginal(target), g("Gather", states, np.int64(target), axis=2)
         if model.margins is not None:
             scores = look_up(g, Table.of(model.margins[0, target]), scores)
-        found.append(g("Unsqueeze", respond(g, law, *choose_masses(g, law, None, scores)), [2]))
-    return g.join(found, 2)
+        found.append(respond(g, law, *choose_masses(g, law, None, scores)))
+    if model.relations is not None:
+        found = enforce(g, model.relations, found)
+    return g.join([g("Unsqueeze", own, [2]) for own in found], 2)
 
 
 def step_graph(model: Model) -> GraphProto:

@@ -43,7 +43,7 @@ class Scores:
     skill: np.ndarray  # (targets,): 1 − CRPS over that of a model with no features
     pinball: np.ndarray  # (PINBALL_LEVELS, targets)
     energy_score: float | None  # for several targets
-    log_score: float | None  # the mean of −log_prob, for one target; infinite if an outcome is impossible
+    log_score: float | None  # the mean of −log_prob, where there is one; infinite if an outcome is impossible
     # By name, each (levels, targets): the quantile intervals' `coverage` and `width`; `pit_coverage`, which
     # a right model meets even where ties make intervals over-cover; and `conformal_coverage` and
     # `conformal_width`, which are NaN at a level that the model is not calibrated for.

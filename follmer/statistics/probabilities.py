@@ -1,6 +1,6 @@
 """Probabilities of given responses. `y` is float64 (rows, targets), and NaN there gives NaN.
 
-With several targets, each gets its own marginal probability.
+With several targets, each gets its own marginal probability, but `log_prob` is joint.
 """
 
 from dataclasses import replace
@@ -12,12 +12,12 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.response import latent_interval, link_stretch
 from follmer.engine.sampling import DEFAULTS
-from follmer.errors import FollmerError
 from follmer.kernels.cpu.law import score_latents
 from follmer.kernels.law_spec import Laws
 from follmer.kernels.noise import WORD, Stream, philox, stream_keys
 from follmer.statistics import normal
 from follmer.statistics.chunks import over_chunks
+from follmer.statistics.joint import computed, log_copula, require_density
 from follmer.statistics.marginals import LAW_DRAWS, fixed_draws, shares
 
 _HELD = 200  # values a row; enough that a chunk's arrays stay in cache
@@ -58,13 +58,18 @@ def randomised(limits: np.ndarray, seed: int, first_row: int) -> np.ndarray:
 def log_prob(model: Model, features: np.ndarray, y: np.ndarray, options: Options = DEFAULTS) -> np.ndarray:
     """(replicates, rows): the log mass of a whole number, point mass or bound, else the log density."""
     if model.targets > 1:
-        raise FollmerError(
-            f"log_prob needs a model of one target, and this one has {model.targets}; "
-            "judge it by the energy score, or fit the target alone"
-        )
+        require_density(model)
 
     def work(laws: RowLaws, rows: slice) -> np.ndarray:
-        return law_log_prob(laws.marginal(), y[rows, 0], options.threads)
+        if model.targets == 1:
+            return law_log_prob(laws.marginal(), y[rows, 0], options.threads)
+        pairs = [(laws.marginal(target), own) for target, own in enumerate(y[rows].T)]
+        found = log_copula(laws, [law_limits(*pair, options.threads) for pair in pairs])
+        for target in np.flatnonzero(~computed(model)):
+            found += law_log_prob(*pairs[target], options.threads)
+        if model.relations is not None:
+            found[:, model.relations.broken(y[rows])] = -np.inf
+        return np.where(np.isnan(y[rows]).any(axis=1), np.nan, found)
 
     return over_chunks(model, features, options, _HELD, (), work)
 

@@ -10,6 +10,7 @@ from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.sampling import moments, sample
 from follmer.statistics.intervals import conformal_supports, interval
+from follmer.statistics.joint import lacks_density
 from follmer.statistics.marginals import order_statistics, shares
 from follmer.statistics.probabilities import cdf_limits, log_prob, randomised
 from follmer.statistics.scores import crps, energy_score, pinball
@@ -84,7 +85,7 @@ def _scored(
     else:
         found = quantiles(model, features, wanted, options)[0]
         limits = cdf_limits(model, features, y, options)[0]
-        if model.targets == 1:
+        if model.targets == 1 or not lacks_density(model):
             scores["log_score"] = -log_prob(model, features, y, options)[0]
     low, high, inner = np.split(found, [len(levels), 2 * len(levels)], axis=1)
     scores["coverage"], scores["width"] = _covered(low, high, y[:, None])

@@ -26,6 +26,7 @@ from follmer.progress import Progress, silent
 from follmer.train.loop import Schedule, fresh_network, train
 from follmer.train.pairs import choose_conditions, teacher_pairs
 from follmer.train.settings import Settings
+from follmer.train.soap import enlarged
 
 # The mean distance allowed, in conditional standard deviations. It costs about half a percent of CRPS.
 TOLERANCE = 0.05
@@ -119,7 +120,7 @@ def distill(
     }
     solver = Solver("generator", 1, generator_table(), bool(half_precision), fidelity.distance)
     record = teacher.record | {"distillation": report}
-    return replace(teacher, kind="generator", field=field, solver=solver, record=record)
+    return replace(teacher, kind="generator", field=field, solver=solver, flow_map=None, record=record)
 
 
 def describe(generator: Model) -> str:
@@ -203,14 +204,7 @@ def _inherit(start: Network, teacher: Network) -> Network | None:
     targets, weights, biases = teacher.outputs, list(teacher.weights), list(teacher.biases)
     biases[0] = biases[0] + weights[0][:, targets + 1]  # σ = 1
     weights[0] = np.delete(weights[0], range(targets, targets + TIME_INPUTS), axis=1)
-    # After a ReLU, an identity layer changes nothing.
-    weights[-1:-1], biases[-1:-1] = [np.eye(needed[-1])[None]] * extra, [np.zeros((1, needed[-1]))] * extra
-    grown = start.select(np.arange(1))  # a copy
-    for own, bias, weight, old_bias in zip(grown.weights, grown.biases, weights, biases, strict=True):
-        _, inputs, outputs = weight.shape
-        own[..., :outputs] = 0
-        own[:, :inputs, :outputs], bias[:, :outputs] = weight, old_bias
-    return grown
+    return enlarged(Network(tuple(weights), tuple(biases)), start)
 
 
 class _Validation:

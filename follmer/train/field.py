@@ -13,6 +13,7 @@ from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 from follmer.kernels.training_spec import Loss, Member, TrainingProblem
 from follmer.progress import Progress
 from follmer.train.examples import Examples
+from follmer.train.growth import grown_field
 from follmer.train.loop import Schedule, Trained, fresh_network, train
 from follmer.train.policy import CONDITIONER, Regularisation
 from follmer.train.regularisation import Hopeless, Stage, best_regularisation, regularised
@@ -23,6 +24,8 @@ REGULARISATIONS = (
     Regularisation("sparse", decay=0.05, lasso=0.7),
     Regularisation("exact", decay=0.05),
 )
+
+HIDDEN = (64, 64)
 
 _PURPOSE = 2
 _FOLDS = 5
@@ -61,7 +64,10 @@ def field_members(examples: Examples, validation_folds: int = 0) -> list[Member]
     return examples.members([*splits, (every_row, every_row[:256])], _PURPOSE)
 
 
-def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, progress: Progress) -> Stage:
+def fit_field(
+    examples: Examples, conditions: np.ndarray, settings: Settings, progress: Progress, grow: bool = False
+) -> Stage:
+    """With `grow`, a larger field may take the network's place, which a replicate cannot repeat."""
     members = field_members(examples, validation_folds=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
     steps = settings.max_steps or _STEPS
     schedule = Schedule(
@@ -78,8 +84,8 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
             field_problem(examples, conditions, regularisation, settings.objective),
             REGULARISATIONS.index(regularisation),
         )
-        start = fresh_network(members, problem.layer_sizes(settings.hidden))
-        trained = train(
+        start = fresh_network(members, problem.layer_sizes(settings.hidden or HIDDEN))
+        return train(
             problem,
             members,
             start,
@@ -87,6 +93,12 @@ def fit_field(examples: Examples, conditions: np.ndarray, settings: Settings, pr
             settings,
             lambda done: progress("field", (number + done) / len(REGULARISATIONS)),
         )
-        return replace(trained, network=with_inputs(trained.network.select(slice(-1, None)), inputs))
 
-    return best_regularisation(candidates, trial, _SLACK + _DOUBT_ROWS / examples.rows)
+    stage = best_regularisation(candidates, trial, _SLACK + _DOUBT_ROWS / examples.rows)
+    stack, grown = with_inputs(stage.trained.network, inputs), None
+    if grow:
+        held = np.unique(members[0].held_rows)
+        held = held[np.argsort(examples.cells(_PURPOSE)[held], kind="stable")]
+        grown = grown_field(stack.select(slice(1)), held, examples, conditions[0], settings, progress)
+    kept = replace(stage.trained, network=grown or stack.select(slice(-1, None)))
+    return replace(stage, trained=kept, grown=grown is not None)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from follmer.engine.conditioner import Conditioned
 from follmer.engine.model import Model
 from follmer.engine.path import time_law, trained_range
+from follmer.engine.relations import Relations
 from follmer.engine.response import Response
 from follmer.kernels.law_spec import Support
 from follmer.kernels.sampling_spec import Network
@@ -19,9 +21,11 @@ from follmer.train.examples import Examples
 from follmer.train.extrapolation import fit_extrapolation, locator, residual_size
 from follmer.train.feature_summary import summarise_features
 from follmer.train.field import fit_field
+from follmer.train.flow_map import fit_flow_map
 from follmer.train.forecasting import with_forecasts
 from follmer.train.location import choose_link
 from follmer.train.regularisation import Stage
+from follmer.train.relations import decoupled, learn_relations
 from follmer.train.response import Outcomes, learn_supports, response_of, without_slips
 from follmer.train.settings import Settings
 from follmer.train.shocks import with_shocks
@@ -50,6 +54,7 @@ class _Search:
     progress: Progress
     undersmooth: bool
     train_field: FieldTrainer
+    relations: Relations | None
     stages: dict[str, Stage] = field(default_factory=dict)
 
     def events(self, task: Task) -> CrossFit:
@@ -72,6 +77,7 @@ class _Search:
         return link.response, (link.task, crossed)
 
     def field(self, examples: Examples, conditions: np.ndarray) -> Network:
+        examples = decoupled(examples, self.relations)
         self.stages[FIELD] = self.train_field(examples, conditions, self.settings, self.progress)
         return self.stages[FIELD].trained.network
 
@@ -86,13 +92,15 @@ def fit_stages(
     seed: int,
     progress: Progress = silent,
     for_bootstrap: bool = False,
-    train_field: FieldTrainer = fit_field,
+    train_field: FieldTrainer | None = None,
 ) -> Fit:
     """A fit `for_bootstrap` leans towards less bias, and takes no shortcut that its replicates could not."""
     data = without_slips(data)
     examples, candidates = examples_of(data, seed), learn_supports(data, settings)
-    search = _Search(data, candidates, settings, progress, for_bootstrap, train_field)
     supports, threads = [own[0] for own in candidates], settings.threads
+    relations, in_words = learn_relations(data, supports) if settings.bounds is not None else (None, [])
+    train_field = train_field or partial(fit_field, grow=not for_bootstrap)
+    search = _Search(data, candidates, settings, progress, for_bootstrap, train_field, relations)
     learnt = learn_stages(examples, data.targets[None], supports, data.encoder.exposure, search, threads)
 
     progress("solver", 0.0)
@@ -109,12 +117,16 @@ def fit_stages(
         solver=choose_solver(
             learnt.field, learnt.held_out.conditions[0], learnt.residuals, time_range, seed, threads
         ),
+        relations=relations,
         record={
             "rows": examples.rows,
             "rows_without_target": data.rows_without_target,
             "seed": seed,
+            "relations": in_words,
             "recipes": {
-                name: stage.regularisation.name + ", relaxed" * bool(stage.relaxation)
+                name: stage.regularisation.name
+                + ", relaxed" * bool(stage.relaxation)
+                + ", grown" * stage.grown
                 for name, stage in search.stages.items()
             },
             "curves": {name: stage.trained.curve for name, stage in search.stages.items()},
@@ -131,6 +143,9 @@ def fit_stages(
     model = with_fitted_tails(model, learnt.laws, examples, threads)
     if model.targets == 1:
         model = replace(model, knots=choose_knots(model, rows, seed, settings, generate=not for_bootstrap))
+    if not for_bootstrap:
+        flow_map = fit_flow_map(model, rows, search.stages[FIELD].grown, seed, settings, progress)
+        model = replace(model, flow_map=flow_map)
     model = balanced(model, examples, data.targets, threads)
     model = with_shocks(model, learnt.held_out, data)
     progress("generator", 1.0)

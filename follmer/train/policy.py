@@ -295,6 +295,89 @@ class ForecastPolicy:
     doubt: float = 0.05  # a trend may change by this share of itself, however steady it has been
 
 
+@dataclass(frozen=True)
+class SoapPolicy:
+    beta_1: float = 0.95
+    beta_2: float = 0.99
+    epsilon: float = 1e-10
+    covariance_rate: float = 0.04  # of the running means of the gradient's row and column products
+    widest: int = 512  # an eigendecomposition's cost is cubic in a layer's width
+    stride: int = 4  # steps between updates of those means, and of the averaged weights
+    refresh: int = 100  # steps between eigendecompositions, and those over which the rate first rises
+
+
+@dataclass(frozen=True)
+class Rung:
+    hidden: tuple[int, ...]
+    steps: int
+    least_rows: int = 0  # a smaller table cannot fill it
+
+
+@dataclass(frozen=True)
+class GrowthPolicy:
+    """Scores are mean log densities of held-out rows, in nats."""
+
+    rungs: tuple[Rung, ...] = (
+        Rung((64, 64, 64), 2500),
+        Rung((64, 64, 64, 64), 6000),
+        Rung((64, 64, 64, 64), 12_000),
+        Rung((96, 96, 96, 96), 12_000, least_rows=20_000),
+        Rung((128, 128, 128, 128), 30_000, least_rows=100_000),
+    )
+    # The angle is π/2·(1 − U^grading), so a larger one puts more times near the data. The first rung tries
+    # each.
+    gradings: tuple[float, ...] = (1.75, 3.0)
+    least_rows: int = 1000  # fewer cannot tell two fields apart
+    most_targets: int = 64  # the score costs an evaluation a target
+    judged_rows: int = 3000
+    judged_values: int = 24_000  # rows times targets
+    density_steps: int = 12
+    # A first field whose score is this near a Gaussian's has found nothing to sharpen. One target's pooled
+    # residual curve and knots already serve most tables, so it must show more.
+    departure: float = 0.06
+    lone_departure: float = 0.25
+    gain: float = 0.004  # a rung that adds less is the last
+    worth: float = 0.015  # over the first field, beyond one standard error, to repay slower draws
+    outlier: float = 10.0  # one row's difference in score counts for no more
+    batch: int = 512
+    lone_batch: int = 256
+    rate: float = 1.3  # relative to the learning rate
+    # In units of √(batch / rows), as `Regularisation` has it. Decay blurs a sharp law, and few inputs cannot
+    # tell the rows apart to learn them by heart. So it is less for a condition of under `decay_inputs`.
+    decay: float = 2.0
+    decay_inputs: int = 32
+    inputs: int = 32  # that the rungs' steps are planned for
+    last_share: float = 0.2  # of the best rung's steps and rate, for a last cycle on all the rows
+
+
+@dataclass(frozen=True)
+class RelationPolicy:
+    # The rows that chance would have broken an ordering in, and those in which a target leaves its usual
+    # value.
+    evidence: int = 15
+    precision: float = 1e-4  # of a target's spread: an equality that holds this nearly is exact
+    digits: float = 1e-6  # of a value: it may have passed through float32, or been written to seven digits
+    coarsest: float = 0.2  # of the spread: the largest decimal step that is taken for rounding
+    sample_rows: int = 5000
+    forms_a_target: int = 16  # elimination can multiply inequalities without end
+
+
+@dataclass(frozen=True)
+class FlowMapPolicy:
+    saving: float = 1.6  # a map takes at most one evaluation for this many of the solver's
+    least_width: int = 16
+    # A field that did not grow was cheap to fit, and so must its map be.
+    paths: int = 40_000
+    steps: int = 1000
+    grown_paths: int = 160_000
+    grown_steps: int = 4000
+    cycles: int = 2  # of that many steps, at most
+    within_reach: float = 1.4  # a map this many limits off gets another cycle
+    batch: int = 512
+    rate: float = 3e-3
+    bend: float = 0.01  # the check is on absolute errors, and so beyond this is the loss
+
+
 SUPPORT = SupportPolicy()
 SHOCKS = ShockPolicy()
 TAILS = TailPolicy()
@@ -307,3 +390,7 @@ DEBIASING = DebiasingPolicy()
 PAPER = PaperPolicy()
 EXTRAPOLATION = ExtrapolationPolicy()
 FORECAST = ForecastPolicy()
+SOAP = SoapPolicy()
+FLOW_MAP = FlowMapPolicy()
+RELATIONS = RelationPolicy()
+GROWTH = GrowthPolicy()

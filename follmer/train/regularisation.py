@@ -26,6 +26,7 @@ class Stage:
     regularisation: Regularisation
     trained: Trained
     relaxation: tuple[Round, ...] = ()  # rounds without penalties that followed; `trained` holds their result
+    grown: bool = False  # `trained` holds a field that went on growing after these rounds
 
 
 def best_regularisation(

@@ -28,6 +28,7 @@ from follmer.train.fit import EVENTS, FIELD, LOCATION, Fit
 from follmer.train.loop import NO_STEPS, Round, Schedule, fresh_network, replay_schedule
 from follmer.train.policy import REPLICATES
 from follmer.train.regularisation import Stage
+from follmer.train.relations import decoupled
 from follmer.train.response import Outcomes, latent_examples
 from follmer.train.settings import Settings
 from follmer.train.stages import examples_of, learn_stages
@@ -118,6 +119,7 @@ class _Repeat:
 
     def field(self, examples: Examples, conditions: np.ndarray) -> Network:
         stage, model = self.fit.stages[FIELD], self.fit.model
+        examples = decoupled(examples, model.relations)
         problem = field_problem(examples, conditions, stage.regularisation, model.objective)
         fitted = with_inputs(stage.trained.network, problem.layer_sizes(())[0])
         stage = replace(stage, trained=replace(stage.trained, network=fitted))

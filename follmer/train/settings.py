@@ -16,7 +16,7 @@ Limits = tuple[float | None, float | None]
 
 @dataclass(frozen=True)
 class Settings:
-    hidden: tuple[int, ...] = (64, 64)  # the field's layers
+    hidden: tuple[int, ...] | None = None  # the field's layers; `None` lets held-out rows choose
     objective: str = "angle"
     location_scale: bool = True
     # "auto" learns them. (lower, upper) sets them for every target, and a mapping for the targets it names.
@@ -29,7 +29,8 @@ class Settings:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "hidden", layer_widths("hidden", self.hidden))
+        if self.hidden is not None:
+            object.__setattr__(self, "hidden", layer_widths("hidden", self.hidden))
         time_law(self.objective)
         Options(backend=self.backend, threads=self.threads)
         if not isinstance(self.learning_rate, Real) or not 0 < float(self.learning_rate) < math.inf:

@@ -35,8 +35,7 @@ def choose_solver(
         """Random draws, then quantiles: each (rows, ·, targets). As residuals, they serve every row alike."""
         flow = Flow(field, solver_table(name, steps, True, time_range))
         final = states(CpuSampler(flow, half_precision, threads), conditions, noise, 1)[0]
-        found = np.stack([residuals[0, target](final[..., target]) for target in range(targets)], axis=2)
-        return np.split(found, [SOLVER.draws], axis=1)
+        return np.split(as_residuals(residuals, final), [SOLVER.draws], axis=1)
 
     def fine(evaluations: int) -> list[np.ndarray]:
         return solve("midpoint", 32 if evaluations <= 12 else 96 if evaluations <= 48 else 512, False)
@@ -44,8 +43,7 @@ def choose_solver(
     def measured(name: str, steps: int, half_precision: bool = False) -> Solver:
         table = solver_table(name, steps, True, time_range)
         draws, truth = solve(name, steps, half_precision)[0], fine(len(table))[0]
-        errors = np.abs(draws - truth).mean(axis=1) / (truth.std(axis=1) + 1e-30)
-        return Solver(name, steps, table, half_precision, float(errors.mean(axis=0).max()))
+        return Solver(name, steps, table, half_precision, mean_error(draws, truth))
 
     def passes(solver: Solver) -> bool:
         quantiles, truth = solve(solver.name, solver.steps, False)[1], fine(len(solver.table))[1]
@@ -58,6 +56,19 @@ def choose_solver(
         message = f"even {most} evaluations do not settle the solver, whose error is {solver.error:.1%}"
         warnings.warn(message, FollmerWarning, stacklevel=2)
     return solver
+
+
+def as_residuals(residuals: Curve, final: np.ndarray) -> np.ndarray:
+    """From the first replicate's final states, (rows, draws, targets)."""
+    return np.stack(
+        [residuals[0, target](own) for target, own in enumerate(np.moveaxis(final, 2, 0))], axis=2
+    )
+
+
+def mean_error(draws: np.ndarray, truth: np.ndarray) -> float:
+    """In conditional standard deviations, for the worst target. Both are (rows, draws, targets)."""
+    errors = np.abs(draws - truth).mean(axis=1) / (truth.std(axis=1) + 1e-30)
+    return float(errors.mean(axis=0).max())
 
 
 def _sound_quantiles(quantiles: np.ndarray, truth: np.ndarray) -> bool:

@@ -120,10 +120,10 @@ def test_the_pit_of_the_models_own_draws_is_uniform(law):
     )
 
 
-def test_several_targets_have_marginal_probabilities_and_no_density():
+def test_several_targets_have_marginal_probabilities_and_a_generator_has_no_density():
     model, features = built(targets=2), np.zeros((2, 1), np.float32)
     y = np.array([[-1.0, 0.5], [np.nan, 2.0]])
     np.testing.assert_allclose(cdf(model, features, y)[0], norm.cdf(y), atol=1e-3)
     np.testing.assert_allclose(exceedance(model, features, y)[0], norm.sf(y), atol=1e-3)
-    with pytest.raises(FollmerError, match="one target"):
+    with pytest.raises(FollmerError, match="no density"):
         log_prob(model, features, y)
