@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 from follmer import FollmerError
-from follmer.engine import sampling
+from follmer.engine import laws
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
-from follmer.statistics import quadrature
 from follmer.statistics.probabilities import cdf, log_prob
 from follmer.statistics.summaries import mean, quantiles
 from tests.statistics.laws import JUMP, built, column, fitted, kinked, simulate, stacked
@@ -107,8 +106,7 @@ def test_no_result_depends_on_the_chunk_the_threads_or_the_order_of_rows(law, mo
 
     order = np.random.default_rng(0).permutation(70)
     whole = results(slice(None), Options(threads=1))
-    monkeypatch.setattr(sampling, "CHUNK_VALUES", 700)
-    monkeypatch.setattr(quadrature, "_VALUES", 500)
+    monkeypatch.setattr(laws, "CHUNK_VALUES", 700)
     for expected, found in zip(whole, results(order, Options(threads=8)), strict=True):
         np.testing.assert_array_equal(found, expected[:, order])
 
