@@ -80,8 +80,9 @@ def test_other_back_ends_give_the_same_answers(backend):
 
 def test_noise_sets_the_draws(model):
     levels = np.array([0.1, 0.5, 0.99])
-    draws = model.sample(X, noise=np.tile(norm.ppf(levels), (len(X), 1)), precision="float32")
-    np.testing.assert_allclose(draws, model.predict_quantiles(X, levels), atol=1e-5)
+    for precision in ("auto", "float32"):
+        draws = model.sample(X, noise=np.tile(norm.ppf(levels), (len(X), 1)), precision=precision)
+        np.testing.assert_allclose(draws, model.predict_quantiles(X, levels, precision=precision), atol=1e-5)
     noise = np.random.default_rng(0).normal(size=(5, len(X), 3))
     given = {"solver": "exponential", "steps": 4, "noise": noise[0], "step_noise": noise[1:]}
     np.testing.assert_array_equal(
@@ -151,7 +152,7 @@ def test_the_exported_graph_gives_the_same_draws(model, tmp_path):
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
         None, {"features": X, "noise": noise}
     )
-    np.testing.assert_allclose(found[..., 0], model.sample(X, noise=noise, precision="float32"), atol=1e-3)
+    np.testing.assert_allclose(found[..., 0], model.sample(X, noise=noise), atol=1e-3)
 
 
 def test_using_a_saved_model_imports_no_heavy_library(model, tmp_path):

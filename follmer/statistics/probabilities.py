@@ -90,7 +90,7 @@ def law_log_prob(laws: Laws, y: np.ndarray, threads: int | None = None) -> np.nd
     start, end = latent_interval(support, y, gain)
     low, high, slope = _score_interval(laws, start, end, threads)
     tied = (start < end) | bool(support.step)
-    with np.errstate(divide="ignore", invalid="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         width = np.where(tied, end - start, link_stretch(support, y / gain) / gain)
         found = np.where(np.isinf(high), -np.inf, normal.log_density(high) + np.log(width / slope))
         if (wide := high - low > _NARROW).any():

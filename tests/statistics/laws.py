@@ -62,7 +62,7 @@ def built(
 def _stretch(tail, targets):
     if tail == INF:
         return Curve.identity(1, targets)
-    states = np.linspace(-16, 16, 4097)
+    states = np.linspace(-16, 16, 16385)
     values = states.clip(-tail, tail) + np.sign(states) * np.expm1(np.maximum(np.abs(states) - tail, 0))
     return Curve(np.tile(values.astype(np.float32), (1, targets, 1)), 16.0)
 

@@ -5,6 +5,7 @@ from scipy import stats
 from follmer import FollmerError, Predictor, load
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
+from follmer.kernels.law_spec import Support
 from follmer.statistics.intervals import calibrate, interval
 from tests.statistics.laws import JUMP, built, column, fitted, simulate, stacked
 
@@ -53,7 +54,7 @@ def test_conformal_on_a_normal_model_ranks_the_absolute_residuals():
     [
         built(JUMP),
         built(unit=0.01, offset=3.0),
-        built(unit=0.0),
+        built(unit=0.0, support=Support()),
         built(targets=2),
         built(atoms=[(0, 20)], offset=9),
     ],
