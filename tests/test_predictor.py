@@ -150,7 +150,7 @@ def test_the_exported_graph_gives_the_same_draws(model, tmp_path):
     model.export_onnx(tmp_path / "model.onnx")
     noise = np.random.default_rng(0).standard_normal((len(X), 4, 1), np.float32)
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"features": X, "noise": noise}
+        ["samples"], {"features": X, "noise": noise}
     )
     np.testing.assert_allclose(found[..., 0], model.sample(X, noise=noise), atol=1e-3)
 

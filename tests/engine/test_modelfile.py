@@ -19,18 +19,22 @@ from safetensors.numpy import load_file, save_file
 
 from follmer.cli.info import info
 from follmer.engine.container import FORMAT_VERSION, checksum
-from follmer.engine.model import Solver
+from follmer.engine.model import Model, Solver
 from follmer.engine.modelfile import load_model, save_model
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
 from follmer.engine.solvers import generator_table
 from follmer.errors import FollmerError
-from follmer.kernels.sampling_spec import Network
+from follmer.kernels.law_spec import RULES, Curve
+from follmer.statistics.probabilities import cdf
+from follmer.statistics.summaries import mean
 from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
+from tests.export.models import with_generator
 
-KINDS = ("calibrated", "plain", "generator", "bootstrap")
+KINDS = ("calibrated", "plain", "generator", "bootstrap", "exposed")
+FORMAT_1 = Path(__file__).parents[1] / "saved" / "format-1" / "flow.follmer"
 MUTATIONS = 2000
 ONE_THREAD = Options(backend="cpu", threads=1)
 ODD_VALUES = [
@@ -58,16 +62,19 @@ def models():
     y = np.maximum(np.floor(8 * X["dose"]) % 2 + rng.normal(size=300), 0)
     settings = Settings(hidden=(8, 6), max_steps=50, threads=1)
     single = fit_model(prepare(X, y), settings, 0)
-    plain = fit_model(
-        prepare(X, {"y": y, "n": rng.poisson(3, 300)}), replace(settings, location_scale=False), 0
-    )
+    pair = {"y": y, "n": rng.choice([1, 2, 5, 10], 300)}
+    plain = fit_model(prepare(X, pair), replace(settings, location_scale=False), 0)
+    plain = replace(plain, margins=Curve(np.float32([[[-4, 0.1, 4], [-3, 0, 5]]]), 4.0))
+    exposed = fit_model(prepare(X, rng.poisson(3 * X["dose"]), exposure="dose"), settings, 0)
+    assert len(plain.response.supports[0].masses) and len(plain.response.supports[1].values)
     return {
         "calibrated": replace(single, conformal_scores=np.sort(rng.random((30, 1)), axis=0)),
         "plain": plain,
         "generator": replace(
             single, kind="generator", solver=Solver("generator", 1, generator_table(), True, 0.01)
         ),
-        "bootstrap": replace(plain, kind="bootstrap", field=Network.join([plain.field] * 3)),
+        "bootstrap": Model.join([plain] * 3),
+        "exposed": with_generator(exposed, 5),
     }
 
 
@@ -75,6 +82,14 @@ def models():
 def saved(models, tmp_path):
     save_model(models["calibrated"], path := tmp_path / "model")
     return path
+
+
+def write(models, kind, folder):
+    if kind == "format-1":
+        (folder / kind).write_bytes(FORMAT_1.read_bytes())
+    else:
+        save_model(models[kind], folder / kind)
+    return folder / kind
 
 
 def assert_same(found, expected):
@@ -146,22 +161,56 @@ def test_newer_and_foreign_files_are_told_apart(saved):
         ("plain", {"targets": ["y", "\ud800"]}, {}),
         ("plain", {"kind": "generator"}, {}),
         ("generator", {"kind": "flow"}, {}),
-        ("calibrated", {}, {"transform.lower": np.array([np.inf])}),
-        ("calibrated", {}, {"transform.whole": np.array([0.5])}),
+        ("format-1", {}, {"transform.lower": np.array([np.inf])}),
+        ("format-1", {}, {"transform.whole": np.array([0.5])}),
+        ("format-1", {}, {"transform.tail": np.array(-1.0)}),
+        ("plain", {"knots": {"count": 5, "error": 0}}, {}),
+        ("calibrated", {"knots": {"count": 4, "error": 0}}, {}),
+        ("exposed", {"knots": {"count": 7, "error": 0}}, {}),
+        ("calibrated", {"folds": []}, {}),
+        ("calibrated", {}, {"support.0.masses": np.array([0.0, 1, 2])}),
+        ("calibrated", {}, {"support.0.masses": np.array([np.nan])}),
+        ("calibrated", {}, {"support.0.plateaus": np.array([[0.0, -1]])}),
+        ("calibrated", {}, {"support.0.values": np.array([0.0, 1])}),
+        ("plain", {}, {"support.1.values": np.array([1.0, 2])}),
+        ("plain", {}, {"support.1.values": np.array([1.0, 5, 2, 10])}),
+        ("calibrated", {}, {"residuals.values": np.float32([[[0, 1, 0.5]]])}),
+        ("calibrated", {}, {"residuals.values": np.float32([[[0]]])}),
+        ("calibrated", {}, {"residuals.reach": np.array(0.0)}),
+        ("bootstrap", {}, {"margins.values": np.float32([[[-1, 1], [-1, 1]]])}),
+        ("calibrated", {}, {"conditioner.spread": np.zeros((1, 2), np.float32)}),
+        ("calibrated", {}, {"conditioner.reach": np.array([1e3])}),
+        ("calibrated", {}, {"response.unit": np.array([-1.0])}),
         ("calibrated", {}, {"conformal.scores": np.zeros((0, 1))}),
     ],
 )
 def test_parts_that_cannot_belong_to_a_model_are_refused(models, tmp_path, kind, described, arrays):
-    save_model(models[kind], path := tmp_path / "model")
-    description, stored = unpack(path)
+    description, stored = unpack(path := write(models, kind, tmp_path))
+    assert described.keys() <= description.keys()
     repack(path, description | described, stored | arrays)
     with pytest.raises(FollmerError, match="cannot load"):
         load_model(path)
 
 
+@pytest.mark.parametrize(
+    ("rule", "value"),
+    [
+        *((rule, np.nan) for rule in RULES),
+        *(("softness", -1), ("step", np.inf), ("origin", -np.inf), ("divisor", 0)),
+        *(("floor", np.inf), ("ceiling", -1), ("least", np.inf), ("greatest", -1)),
+    ],
+)
+def test_a_support_out_of_range_is_refused(saved, rule, value):
+    description, arrays = unpack(saved)
+    arrays["support.rules"][0, RULES.index(rule)] = value
+    repack(saved, description, arrays)
+    with pytest.raises(FollmerError, match="cannot load"):
+        load_model(saved)
+
+
 def test_mutated_files_load_or_are_refused(models, tmp_path):
-    for kind in KINDS:
-        save_model(models[kind], tmp_path / kind)
+    for kind in (*KINDS, "format-1"):
+        write(models, kind, tmp_path)
     command = [sys.executable, "-m", "tests.engine.test_modelfile", tmp_path]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, f"{run.stdout.splitlines()[-1:]}\n{run.stderr}"
@@ -240,6 +289,12 @@ def open_and_use(path, rows):
     with suppress(FollmerError):  # a column may have a new name or kind
         features = model.encoder.encode(rows)
     assert sample(model, features, 5, 0, ONE_THREAD).shape == (model.replicates, 3, 5, model.targets)
+    if model.targets == 1:
+        with suppress(FollmerError):  # the solver may have become stochastic
+            assert (
+                mean(model, features, ONE_THREAD).shape
+                == cdf(model, features, np.ones((3, 1)), ONE_THREAD).shape
+            )
     for as_json in (False, True):
         with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
             info(str(path), as_json)
@@ -249,13 +304,14 @@ def open_and_use(path, rows):
 def open_mutations(folder):
     warnings.simplefilter("ignore")
     rows, outcomes = table(3), Counter()
-    assert all(open_and_use(folder / kind, rows) == "sampled" for kind in KINDS)
+    kinds = (*KINDS, "format-1")
+    assert all(open_and_use(folder / kind, rows) == "sampled" for kind in kinds)
     # The data segment, not the address space, in which libraries reserve more on a machine with many cores.
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     for seed in range(MUTATIONS):
         print("mutation", seed, flush=True)
         signal.alarm(30)  # a hang ends the process, even inside a kernel
-        write_mutation(np.random.default_rng(seed), folder / KINDS[seed % len(KINDS)], folder / "mutated")
+        write_mutation(np.random.default_rng(seed), folder / kinds[seed % len(kinds)], folder / "mutated")
         outcomes[open_and_use(folder / "mutated", rows)] += 1
     print(json.dumps(outcomes))
 

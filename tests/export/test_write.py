@@ -13,16 +13,31 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from follmer.engine.laws import reads_knots
 from follmer.engine.model import Solver
 from follmer.engine.options import Options
-from follmer.engine.sampling import condition, sample
+from follmer.engine.sampling import sample
 from follmer.engine.solvers import SOLVERS, generator_table
 from follmer.errors import FollmerError
 from follmer.export import graphs
 from follmer.export.write import export_onnx
 from follmer.kernels.reference import forward
 from follmer.tables.notices import Notices
-from tests.export.models import as_bootstrap, awkward, awkward_table, discrete, fitted, lively, plain
+from follmer.tables.training import prepare
+from follmer.train.fit import fit_model
+from follmer.train.settings import Settings
+from tests.export.models import (
+    as_bootstrap,
+    awkward,
+    awkward_table,
+    discrete,
+    fitted,
+    lively,
+    plain,
+    with_generator,
+)
+from tests.kernels.law_cases import SUPPORTS
+from tests.statistics.laws import built
 
 
 def opened(path, model, *graph, **options):
@@ -45,7 +60,8 @@ def both(session, about, model, X, draws=40, **options):
     if about["noisy_steps"]:
         noises["step_noise"] = rng.standard_normal((about["noisy_steps"], *noises["noise"].shape), np.float32)
     columns = {"encoded": encoded} if about["fixed"] else raw_inputs(model, X)
-    engine = sample(model, encoded, draws, 0, Options(precision="float32", **options), **noises)[0]
+    precision = "auto" if reads_knots(model, Options(**options), 1) else "float32"
+    engine = sample(model, encoded, draws, 0, Options(precision=precision, **options), **noises)[0]
     return session.run(["samples"], columns | noises)[0], engine
 
 
@@ -105,10 +121,67 @@ def test_bounds_whole_numbers_and_point_masses_are_kept(tmp_path):
     X = np.random.default_rng(0).normal(size=(50, 2))
     drawn, engine = both(*opened(tmp_path, discrete()), discrete(), X, 200)
     counts, claims, shares = drawn.T
-    assert (counts == counts.round()).all() and counts.max() > 3 and drawn.min() == 0 and shares.max() == 1
+    assert (counts == counts.round()).all() and counts.max() > 3 and drawn.min() == 0
+    assert 0 < shares.min() < 0.01 and 0.99 < shares.max() < 1
     assert 0.2 < (claims == 0).mean() < 0.9
     assert (drawn[..., 0] != engine[..., 0]).mean() < 1e-3  # a tie may round either way
     np.testing.assert_allclose(drawn[..., 1:], engine[..., 1:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["flow", "generated knots", "two targets"])
+@pytest.mark.parametrize("name", SUPPORTS)
+def test_every_kind_of_support_matches_the_engine(tmp_path, name, source):
+    support, X = SUPPORTS[name], np.linspace(-2, 2, 9)[:, None]
+    shape = {"targets": 2} if source == "two targets" else {"knots": 17}
+    chances = [0.2, 0.1, 0.3][: len(support.masses)]
+    model = built([(0.5, 0.7)], offset=0.5, tail=2.0, support=support, chances=chances, **shape)
+    model = with_generator(model) if source == "generated knots" else model
+    drawn, engine = both(*opened(tmp_path, model), model, X, 300)
+    # A tie may fall either way.
+    assert (~np.isclose(drawn, engine, rtol=1e-4, atol=0 if support.step else 2e-5)).sum() <= 1
+    np.testing.assert_allclose(
+        (drawn.reshape(-1, 1) == support.masses).mean(axis=0),
+        chances,
+        atol=0.07 if "targets" in shape else 0.03,
+    )
+
+
+@pytest.mark.parametrize("form", ["auto", "unrolled"])
+def test_generated_knots_stand_for_the_flow_unless_a_solver_is_named(tmp_path, form):
+    model, X = with_generator(awkward()), awkward_table(20, 1)[0]
+    shape = {"rows": 20, "draws": 40} if form == "unrolled" else {}
+    drawn, engine = both(*opened(tmp_path, model, form=form, **shape), model, X)
+    assert_close(drawn, engine)
+    flowed, engine = both(*opened(tmp_path, model, form=form, steps=6, **shape), model, X, steps=6)
+    assert_close(flowed, engine)
+    assert np.abs(drawn - flowed).mean() > 0.1
+
+
+@pytest.mark.parametrize("solver", [None, "euler", "exponential"])
+def test_an_exposure_sets_the_chance_of_zero_and_the_size_of_the_rest(tmp_path, exposed, solver):
+    X = np.column_stack([np.zeros(6), [0, 1e-3, 0.5, 2, 10, 300]])
+    drawn, engine = both(*opened(tmp_path, exposed, solver=solver), exposed, X, 500, solver=solver)
+    np.testing.assert_allclose(drawn, engine, rtol=2e-3)
+    assert not drawn[0].any() and (np.diff(drawn.mean(axis=1).ravel()[1:]) > 0).all() and drawn[-1].all()
+
+
+@pytest.mark.parametrize("solver", [None, "exponential"])
+def test_the_step_graph_of_point_masses_stays_still_and_reads_the_whole_law(tmp_path, exposed, solver):
+    X, z = np.array([[0.3, 1.0], [-1, 0.4]]), np.random.default_rng(0).standard_normal((2, 50, 1), np.float32)
+    session, _ = opened(tmp_path, exposed, "step", solver=solver)
+    u, drawn = session.run(["u", "samples"], {"features": X, "z": z, "t": np.array(0.5)})
+    assert not u.any()
+    np.testing.assert_allclose(
+        drawn, sample(exposed, exposed.encoder.encode(X), 50, 0, noise=z)[0], rtol=2e-3
+    )
+
+
+@pytest.fixture(scope="module")
+def exposed():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=600), rng.uniform(0.1, 2, 600)])
+    y = rng.gamma(2 * rng.poisson(X[:, 1] * np.exp(X[:, 0] / 2)))
+    return with_generator(lively(fit_model(prepare(X, y, exposure=1), Settings(max_steps=100, threads=1), 0)))
 
 
 def test_any_number_of_rows_and_draws_and_any_value(tmp_path):
@@ -132,7 +205,7 @@ def test_the_graph_itself_knows_other_letter_cases(tmp_path):
         "categories": np.array([["Zürich"], ["ZÜRICH"], ["zürich"], ["North"]], object),
         "noise": np.zeros((4, 1, 1), np.float32),
     }
-    exact, upper, lower, other = session.run(None, inputs)[0].ravel()
+    exact, upper, lower, other = session.run(["samples"], inputs)[0].ravel()
     assert upper == pytest.approx(exact, abs=1e-4) and lower == pytest.approx(exact, abs=1e-4)
     assert abs(other - exact) > 0.1
 
@@ -167,8 +240,8 @@ def test_unusual_tables(tmp_path, case):
 def test_a_heavy_tailed_mean_is_bent_as_in_the_engine(tmp_path):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1000, 1))
-    model = fitted(X, np.exp(2 * X[:, 0] + 0.3 * rng.normal(size=1000)))
-    assert model.location_scale.reach[0] > 0
+    model = fitted(X, np.exp(2 * X[:, 0] + 0.3 * rng.normal(size=1000)), bounds=None)
+    assert model.conditioner.reach[0] > 0
     assert_close(*both(*opened(tmp_path, model), model, np.linspace(0, 5, 30)[:, None]))
 
 
@@ -180,7 +253,7 @@ def test_the_step_graph_gives_the_field_velocity_and_score(tmp_path, t):
     given = raw_inputs(model, X) | {"z": z, "t": np.array(t)}
     u, velocity, score = session.run(["u", "velocity", "score"], given)
 
-    conditions = condition(model, model.encoder.encode(X)).conditions[0].repeat(9, axis=0)
+    conditions = model.conditioner(model.encoder.encode(X), model.response).conditions[0].repeat(9, axis=0)
     inputs = torch.tensor(
         np.column_stack([z.ravel(), np.tile([t, sigma], (54, 1)), conditions])[None]
     ).float()
@@ -206,10 +279,10 @@ def test_a_bootstrap_exports_its_fit_to_the_real_data(tmp_path):
 
 @pytest.mark.parametrize("graph", ["sampler", "step"])
 def test_a_graph_that_disagrees_leaves_the_earlier_file(tmp_path, monkeypatch, graph):
-    path, right = tmp_path / "model.onnx", graphs.to_response
+    path, right = tmp_path / "model.onnx", graphs.respond
     path.write_text("earlier")
     monkeypatch.setattr(
-        graphs, "to_response", lambda g, z, *rest: right(g, g("Mul", z, np.float32(1.005)), *rest)
+        graphs, "respond", lambda g, law, z, hits: right(g, law, g("Mul", z, np.float32(1.005)), hits)
     )
     with pytest.raises(FollmerError, match="disagrees"):
         export_onnx(awkward(), path, graph)
