@@ -62,7 +62,7 @@ def models():
     y = np.maximum(np.floor(8 * X["dose"]) % 2 + rng.normal(size=300), 0)
     settings = Settings(hidden=(8, 6), max_steps=50, threads=1)
     single = fit_model(prepare(X, y), settings, 0)
-    pair = {"y": y, "n": rng.choice([1, 2, 5, 10], 300)}
+    pair = {"y": y, "n": rng.choice([1, 2, 5, 10], 300, p=[0.1, 0.4, 0.4, 0.1])}
     plain = fit_model(prepare(X, pair), replace(settings, location_scale=False), 0)
     plain = replace(plain, margins=Curve(np.float32([[[-4, 0.1, 4], [-3, 0, 5]]]), 4.0))
     exposed = fit_model(prepare(X, rng.poisson(3 * X["dose"]), exposure="dose"), settings, 0)

@@ -30,7 +30,7 @@ def test_any_point_of_a_latent_interval_maps_back_to_its_response(atoms, whole, 
 @pytest.mark.parametrize("name", SUPPORTS)
 def test_a_latent_value_lies_in_the_interval_of_its_own_response(name):
     support, gain = SUPPORTS[name], 2.3 if name in ("zeros", "counts") else 1.0
-    latent = np.random.default_rng(0).uniform(-4, 4, 500) * (0.2 if name == "capped" else 1)
+    latent = np.random.default_rng(0).uniform(-4, 4, 500)
     y = respond(support, latent, gain)
     low, high = latent_interval(support, y, gain)
     assert ((low - 1e-6 <= latent) & (latent <= high + 1e-6)).all()

@@ -18,7 +18,7 @@ SUPPORTS = {
     "free": Support(),
     "clipped": bounded(-1.0, 2.5),
     "positive": bounded(0.0, softness=0.7),
-    "capped": bounded(high=0.3, softness=0.05),
+    "capped": bounded(high=0.3, softness=0.4),
     "share": bounded(0.1, 1.1, 0.2),
     "zeros": bounded(0.0, softness=2.0, masses=np.array([0.0])),
     "both ends": bounded(0.0, 1.0, 0.3, masses=np.array([0.0, 1.0])),

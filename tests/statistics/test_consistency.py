@@ -20,7 +20,7 @@ CHANCES = [0.2, 0.1, 0.3]
 def law(name, **shape):
     support = SUPPORTS[name]
     chances = CHANCES[: len(support.masses)]
-    return built([(0.5, 0.7)], unit=0.6, tail=2.0, support=support, chances=chances, **{"knots": 17} | shape)
+    return built([(0.5, 0.3)], unit=0.6, tail=3.5, support=support, chances=chances, **{"knots": 17} | shape)
 
 
 def along(statistic, model, y):

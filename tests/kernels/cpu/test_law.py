@@ -114,9 +114,9 @@ def test_a_rare_mass_at_either_end_has_its_chance_to_float32_precision(rare):
     assert (drawn(CPU, ends, -near) == 1).ravel().tolist() == [True, False]
 
 
-@pytest.mark.parametrize("rare", [1e-3, 1e-7, 1e-12])
-def test_a_rare_body_keeps_its_digits(rare):
-    levels = np.array([[[0.1, 0.5, 0.9]]])
+@pytest.mark.parametrize(("rare", "levels"), [(1e-3, [0.1, 0.5, 0.9]), (1e-6, [0.6, 0.99, 1 - 1e-9])])
+def test_a_rare_body_keeps_the_digits_of_its_far_tail(rare, levels):
+    levels = np.array([[levels]])
     claims = gaussian(SUPPORTS["zeros"], chances=[1 - rare, rare])
     found = drawn(CPU, claims, -ndtri(rare * (1 - levels)).astype(np.float32))
     np.testing.assert_allclose(found, softplus(0.4 + 1.3 * ndtri(levels), 2.0), rtol=1e-4)
