@@ -167,6 +167,8 @@ def _with_links(support: Support, y: np.ndarray) -> list[Support]:
     widest = min(SUPPORT.log_reach * distances.max(), (support.ceiling - support.floor) / 2)
     # On a grid, the end cell takes in all beyond it, so a clip piles up nothing.
     narrowest = 0.0 if support.step and support.counted else float(np.quantile(distances, 0.01)) / 3
+    # The link's bend is in float32, so a softness far above the spread would round the draws.
+    narrowest = min(narrowest, robust_spread(y) or narrowest)
     if not support.step:  # a draw may come as near a bound as float64 allows, but not reach it
         least, greatest = np.nextafter([support.least, support.greatest], [np.inf, -np.inf]).tolist()
         support = replace(
