@@ -45,7 +45,7 @@ def fit(
     checkpoint = own.checkpoint or f"{output}.parts"
     if Path(checkpoint).resolve() == Path(output).resolve():
         raise FollmerError("the checkpoint folder and the output have the same path")
-    settings = shared | changed(own) | {"checkpoint": checkpoint}
+    settings: dict[str, Any] = shared | changed(own) | {"checkpoint": checkpoint}
     flow = ImageFlow(**settings, random_state=seed, verbose=terminal.shows_progress(quiet))
     with archive.opened(train) as stored:
         images, mask = archive.named(stored, training.target[0]), _mask(stored, arrays, arrays.given is None)

@@ -101,7 +101,7 @@ class Categorical:
         """As `rows_for`, with a notice of the unseen labels that `codes` pick."""
         rows = self.rows_for(labels)
         if (unseen := rows == len(self.levels)).any():
-            examples = (labels[code] for code in np.flatnonzero(unseen))
+            examples = (labels[code] for code in np.flatnonzero(unseen).tolist())
             notices.unseen(self.name, int(unseen[codes].sum()), examples)
         return rows
 

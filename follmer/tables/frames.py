@@ -197,7 +197,7 @@ def _as_array(data: Any) -> np.ndarray:
         raise FollmerError("A sparse matrix is not supported; pass its .toarray().")
     if isinstance(data, np.ma.MaskedArray):
         if data.dtype.kind in "mM":  # as objects, these may turn into bare counts of ticks
-            return data.filled(np.array("NaT", data.dtype))
+            return np.where(np.ma.getmaskarray(data), np.array("NaT", data.dtype), data.data)
         return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
     # Python objects stay as they are, since numpy would turn NaN beside a string into "nan".
     return np.asarray(data) if hasattr(data, "__array__") else np.array(data, dtype=object)

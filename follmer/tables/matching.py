@@ -55,7 +55,9 @@ def locate(frame: Frame, wanted: Any, what: str) -> list[int]:
             raise FollmerError(
                 f"{what} is a mask of {len(entries):,} booleans, but there are {len(frame.names):,} columns."
             )
-        return np.flatnonzero(entries).tolist()
+        labels = list(map(str, wanted.keys())) if hasattr(wanted, "keys") else []  # as a Series has
+        order = locate(frame, labels, what) if sorted(labels) == sorted(frame.names) else range(len(entries))
+        return [position for position, picked in zip(order, entries, strict=True) if picked]
     return [_position(frame, entry, what) for entry in entries]
 
 

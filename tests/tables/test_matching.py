@@ -48,7 +48,16 @@ def test_names_counted_from_one_are_not_an_arrays_made_up_names():
 
 def test_categorical_takes_a_mask_a_label_or_a_position():
     X = pd.DataFrame(ARRAY.round() % 3, columns=["a", "b", "shop", "d"])
-    for given in (X.columns == "shop", [False, False, True, False], X.dtypes.index[2:3], "shop", 2, [2]):
+    by_name = pd.Series(X.columns == "shop", X.columns)[::-1]
+    for given in (
+        by_name,
+        X.columns == "shop",
+        [False, False, True, False],
+        X.dtypes.index[2:3],
+        "shop",
+        2,
+        [2],
+    ):
         assert [column.name for column in fitted(X, categorical=given).categorical] == ["shop"]
     assert fitted(X.set_axis([2, 0, 1, 7], axis=1), categorical=[2]).categorical[0].name == "2"
     for given, message in (([True, False], "mask of 2"), ([True, "shop"], "mixes booleans")):
