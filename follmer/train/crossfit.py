@@ -161,7 +161,7 @@ def _run(
     half_a_pass = int(np.clip(task.examples.rows // problem.batch // 2, *CONDITIONER.round_steps))
     patience = max(CONDITIONER.patience, 6 * half_a_pass)
     rate = settings.learning_rate * task.budget.rate
-    schedule = Schedule(rate, steps, half_a_pass, patience, CONDITIONER.slack / 2, hopeless=hopeless)
+    schedule = Schedule(rate, steps, half_a_pass, patience, CONDITIONER.slack / 2, hopeless=hopeless, may_overfit=True)
     return train(problem, members, start, schedule, settings, show)
 
 

@@ -30,6 +30,7 @@ class Schedule:
     slack: float = 0.0  # a later round, being better averaged, is kept if its loss is this near the best
     validators: int | None = None  # the members, from the first, whose mean loss decides; all by default
     hopeless: Callable[[LossCurve], bool] = lambda curve: False  # ends a run that cannot reach its aim
+    may_overfit: bool = False  # a rising loss then shortens the patience
     may_diverge: bool = False  # a run that does then has an infinite loss, and is no error
 
     def rounds(self) -> Iterator[Round]:
@@ -132,7 +133,8 @@ def run_schedule(
     initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.validators].mean())
     taken: list[Round] = []
     # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
-    curve, best, kept, changed, cuts = [(0, initial)], np.inf, 0, 0, 0
+    curve, best = [(0, initial)], np.inf
+    kept = changed = gained = cuts = 0
     for steps, rate in schedule.rounds():
         taken.append((steps, min(rate, schedule.rate * STOPPING.cut**cuts)))
         losses = take_round(trainer, members, *taken[-1])
@@ -141,11 +143,14 @@ def run_schedule(
             break
         curve.append((steps.stop, loss))
         if loss < best * (1 - STOPPING.gain):
-            changed = steps.stop
+            changed = gained = steps.stop
         if loss < best * (1 + schedule.slack):
             best, kept = min(best, loss), len(taken)
             trainer.keep(np.arange(members))
-        if steps.stop - changed >= max(schedule.patience, 3 * len(steps), steps.stop / 5):
+        # A plateau may yet end in a fall, but a loss that is rising after an early best is overfitting.
+        rising = schedule.may_overfit and loss > best * (1 + STOPPING.rise)
+        patience = min(schedule.patience, gained) if rising else schedule.patience
+        if steps.stop - changed >= max(patience, 3 * len(steps), steps.stop / 5):
             changed, cuts = steps.stop, cuts + 1
         if cuts > STOPPING.cuts or (kept and schedule.hopeless(curve)):
             break

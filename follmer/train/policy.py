@@ -125,7 +125,6 @@ class ConditionerPolicy:
     relaxed_passes: int = 8
     relaxed_steps: tuple[int, int] = (400, 3000)  # a small table cannot tell two such fits apart
     common_events: float = 0.2  # with more a row, the size of a total is learnt as a function of exposure too
-    balance: float = 0.5  # standard errors by which the training total may differ from the model's
 
 
 @dataclass(frozen=True)
@@ -133,6 +132,7 @@ class StoppingPolicy:
     cut: float = 0.3  # a stall multiplies the rate by this
     cuts: int = 2  # the stall after this many ends the training
     gain: float = 1e-4  # the least relative fall in the loss that counts as progress
+    rise: float = 0.003  # a loss this share over its best is rising, and not just level
     diverged: float = 100.0  # times the starting loss
     race_from: float = 0.2  # no trial is dropped before this share of the leader's steps
     race_margin: float = 0.002  # nor while it is within this share of the leader's loss
@@ -192,6 +192,7 @@ class ShortcutPolicy:
     )  # and steps
     generator_rows: int = 4096
     hopeless: float = 4.0  # a network this many limits off will not be saved by more training
+    ample: float = 10.0  # nor does one this many times closer than its limit need any
     # Twice the Kullback-Leibler divergence from the folds' mean. It costs half as much, relatively, in CRPS.
     divergence: float = 0.005
     student_steps: int = 4000

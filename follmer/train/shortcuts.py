@@ -178,7 +178,7 @@ class _Check:
     """Compares other knots with the flow's own, in the response's units but before any rounding or mass."""
 
     def __init__(self, held: RowLaws) -> None:
-        laws = held.marginal()
+        laws = held.marginal(knots=held.knots)
         support = replace(
             laws.support, step=0.0, least=-np.inf, greatest=np.inf, masses=np.zeros(0), values=np.zeros(0)
         )
@@ -214,16 +214,15 @@ def _imitate(
 ) -> tuple[Network, float]:
     """The trained network, and its loss on the first `held` rows."""
 
-    def hopeless(curve: LossCurve) -> bool:
-        return (
-            curve[-1][0] >= _CHECKED_SHARE * steps
-            and min(loss for _, loss in curve) > SHORTCUTS.hopeless * aim
-        )
+    def settled(curve: LossCurve) -> bool:
+        """Far off after a fair share of the steps, or already far closer than it need be."""
+        best = min(loss for _, loss in curve)
+        return curve[-1][0] >= _CHECKED_SHARE * steps and not 1 / SHORTCUTS.ample < best / aim < SHORTCUTS.hopeless
 
     members = [Member(0, seed, np.arange(held, len(problem.weights)), np.arange(held))]
     # The examples are exact and plentiful, so the rate just tapers: there is no stall to wait for.
     schedule = Schedule(
-        SHORTCUTS.rate, steps, round_steps=100, patience=steps, hopeless=hopeless, may_diverge=True
+        SHORTCUTS.rate, steps, round_steps=100, patience=steps, hopeless=settled if aim < np.inf else Schedule.hopeless, may_diverge=True
     )
     trained = train(problem, members, start, schedule, replace(settings, backend="cpu"))
     return trained.network, trained.loss
