@@ -40,6 +40,7 @@ class Task:
     loss: Loss
     constants: np.ndarray  # (targets,): the reach, or for events the base
     ignored: int | None = None  # a feature that it must not read
+    kept_outputs: int | None = None  # the others only help it to learn
 
     @functools.cached_property
     def features(self) -> np.ndarray:
@@ -89,7 +90,11 @@ class Task:
             self.ignored is not None
         ):  # it was 0 in training, so its weights are still those that it started with
             network.weights[0][:, self.ignored] = 0
-        return Ensemble(network, len(self.held), ramps)
+        weights, biases = (
+            (*parts[:-1], parts[-1][..., : self.kept_outputs].copy())
+            for parts in (network.weights, network.biases)
+        )
+        return Ensemble(Network(weights, biases), len(self.held), ramps)
 
 
 def quantile_ramps(features: np.ndarray, bins: int) -> PiecewiseLinearEncoding:
@@ -161,7 +166,9 @@ def _run(
     half_a_pass = int(np.clip(task.examples.rows // problem.batch // 2, *CONDITIONER.round_steps))
     patience = max(CONDITIONER.patience, 6 * half_a_pass)
     rate = settings.learning_rate * task.budget.rate
-    schedule = Schedule(rate, steps, half_a_pass, patience, CONDITIONER.slack / 2, hopeless=hopeless, may_overfit=True)
+    schedule = Schedule(
+        rate, steps, half_a_pass, patience, CONDITIONER.slack / 2, hopeless=hopeless, may_overfit=True
+    )
     return train(problem, members, start, schedule, settings, show)
 
 
@@ -194,6 +201,7 @@ def _relaxed(stage: Stage, problem: TrainingProblem, members: list[Member], sett
 
 def cross_fit(task: Task, network: Network, ramps: PiecewiseLinearEncoding, threads: int | None) -> CrossFit:
     ensemble, (folds, rows) = task.ensemble(network, ramps), task.held.shape
+    network = ensemble.network
     stack, holders = Stack(network, ramps), task.held.sum(axis=0)[:, None].astype(np.float32)
     mean, apart = np.zeros((2, network.members // folds, rows, network.outputs), np.float32)
     sign = (holders > 1).astype(np.float32)

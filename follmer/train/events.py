@@ -5,28 +5,43 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import brentq
+from scipy.special import logit
 
 from follmer.engine.conditioner import exposures, gain_of, softplus
 from follmer.kernels.law_spec import Support
 from follmer.kernels.training_spec import Loss
 from follmer.train.crossfit import Task
 from follmer.train.examples import Examples
+from follmer.train.policy import CONDITIONER
 
 _LOGIT_REACH = 60.0
 
 
 def event_task(examples: Examples, supports: Sequence[Support], y: np.ndarray, exposure: int | None) -> Task:
-    """`y` is (1, rows, targets). A row that stopped at an earlier mass has no exposure to a later one."""
+    """`y` is (1, rows, targets). A row that stopped at an earlier mass has no exposure to a later one.
+
+    A few ties teach a network little. So it also learns whether one target passes some of its quantiles,
+    which tells it where each row lies, and those outputs are then dropped.
+    """
     passed, exposed = [], []
     for target, support in enumerate(supports):
         left = np.ones(y.shape[:2])
         for place, mass in enumerate(support.masses):
             exposed.append(left * _exposure(examples.features, exposure, place))
             passed.append(left := left * (y[..., target] != mass))
+    masses = len(passed)
+    if len(supports) == 1 and exposure is None:
+        for level in CONDITIONER.auxiliary_levels:
+            passed.append(y[..., 0] > np.quantile(y, level, method="lower"))
+            # One that only repeats a mass's event would count it twice.
+            share = min(passed[-1].mean(), 1 - passed[-1].mean())
+            exposed.append(np.full(y.shape[:2], share > min(level, 1 - level) / 2))
+            passed[-1] &= exposed[-1]
     targets, widths = (np.stack(parts, axis=2).astype(np.float32) for parts in (passed, exposed))
     examples = replace(examples, targets=targets, widths=widths)
-    nothing = np.zeros(targets.shape[1:])
-    return Task(examples, Loss.EVENT, balancing_bias(examples, supports, y[0], nothing, exposure), exposure)
+    base = logit(targets[0].mean(axis=0).clip(0.01, 0.99)).astype(np.float64)
+    base[:masses] = balancing_bias(examples, supports, y[0], np.zeros((y.shape[1], masses)), exposure)
+    return Task(examples, Loss.EVENT, base, exposure, kept_outputs=masses)
 
 
 def balancing_bias(

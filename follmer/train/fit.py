@@ -32,6 +32,7 @@ from follmer.train.shocks import with_shocks
 from follmer.train.shortcuts import choose_knots, rows_to_imitate, with_student
 from follmer.train.stages import examples_of, learn_stages
 from follmer.train.steps import choose_solver
+from follmer.train.typical_totals import with_typical_totals
 
 EVENTS, LOCATION, FIELD = "point masses", "location and scale", "field"
 FieldTrainer = Callable[[Examples, np.ndarray, Settings, Progress], Stage]
@@ -130,7 +131,6 @@ def fit_stages(
                 for name, stage in search.stages.items()
             },
             "curves": {name: stage.trained.curve for name, stage in search.stages.items()},
-            "tails": [law.described() for own in learnt.laws for law in own],
         },
         feature_summary=summarise_features(data.features),
     )
@@ -147,6 +147,8 @@ def fit_stages(
         flow_map = fit_flow_map(model, rows, search.stages[FIELD].grown, seed, settings, progress)
         model = replace(model, flow_map=flow_map)
     model = balanced(model, examples, data.targets, threads)
+    model, laws = with_typical_totals(model, learnt.laws, examples, data.targets[None], threads)
+    model.record["tails"] = [law.described() for own in laws for law in own]
     model = with_shocks(model, learnt.held_out, data)
     progress("generator", 1.0)
     if learnt.location is not None:

@@ -52,6 +52,15 @@ class TailPolicy:
     sample_rows: int = 100_000
     flow_draws: int = 1 << 17  # that measure what the flow does to the tails of several targets
     flow_rows: int = 512
+    # The model's typical total may miss the training total by this many standard errors, or by this share of
+    # it.
+    total_errors: float = 0.5
+    total_share: float = 0.015
+    heavy_shape: float = 0.1  # without a link, a lighter tail has no say in the total
+    shape_changes: tuple[float, float] = (-0.5, 0.05)  # more, and it is not the tail that is at fault
+    reshaped_from: float = 1.0  # the score where that change starts
+    total_draws: int = 1 << 21
+    scenarios: tuple[int, int] = (31, 301)
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class ConditionerPolicy:
 
     hidden: tuple[int, ...] = (64, 64, 64, 64)
     event_hidden: tuple[int, ...] = (32, 32, 32)
+    auxiliary_levels: tuple[float, ...] = (0.2, 0.4, 0.6, 0.8)  # see `event_task`
     folds: int = 8
     # From the most cautious, which wins a tie.
     regularisations: tuple[Regularisation, ...] = (

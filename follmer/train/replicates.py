@@ -32,6 +32,7 @@ from follmer.train.relations import decoupled
 from follmer.train.response import Outcomes, latent_examples
 from follmer.train.settings import Settings
 from follmer.train.stages import examples_of, learn_stages
+from follmer.train.typical_totals import with_typical_totals
 
 Phase = tuple[TrainingProblem, list[Round]]
 
@@ -77,7 +78,10 @@ def retrain(
             model, kind="bootstrap", conditioner=conditioner, field=learnt.field, residuals=learnt.residuals
         )
         model = with_fitted_tails(model, learnt.laws, examples, settings.threads, REPLICATES.tail_draws)
-        model = model if repeat.diverged.any() else balanced(model, examples, drawn[0], settings.threads)
+        if not repeat.diverged.all():
+            model = balanced(model, examples, drawn[0], settings.threads)
+            laws = [[] if lost else own for lost, own in zip(repeat.diverged, learnt.laws, strict=False)]
+            model = with_typical_totals(model, laws, examples, drawn, settings.threads)[0]
         if regression is not None and model.debiasing is not None:
             coefficients = regression.retrained(data.features, drawn, model, options)
             model = replace(model, debiasing=replace(model.debiasing, coefficients=coefficients))

@@ -217,12 +217,20 @@ def _imitate(
     def settled(curve: LossCurve) -> bool:
         """Far off after a fair share of the steps, or already far closer than it need be."""
         best = min(loss for _, loss in curve)
-        return curve[-1][0] >= _CHECKED_SHARE * steps and not 1 / SHORTCUTS.ample < best / aim < SHORTCUTS.hopeless
+        return (
+            curve[-1][0] >= _CHECKED_SHARE * steps
+            and not 1 / SHORTCUTS.ample < best / aim < SHORTCUTS.hopeless
+        )
 
     members = [Member(0, seed, np.arange(held, len(problem.weights)), np.arange(held))]
     # The examples are exact and plentiful, so the rate just tapers: there is no stall to wait for.
     schedule = Schedule(
-        SHORTCUTS.rate, steps, round_steps=100, patience=steps, hopeless=settled if aim < np.inf else Schedule.hopeless, may_diverge=True
+        SHORTCUTS.rate,
+        steps,
+        round_steps=100,
+        patience=steps,
+        hopeless=settled if aim < np.inf else Schedule.hopeless,
+        may_diverge=True,
     )
     trained = train(problem, members, start, schedule, replace(settings, backend="cpu"))
     return trained.network, trained.loss
