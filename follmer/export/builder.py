@@ -7,7 +7,16 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, compose, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    compose,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
 
 Operand = str | np.ndarray | np.generic | list[int]  # a value's name, or a constant; a list is int64
 
@@ -84,6 +93,21 @@ class Builder:
         read = set(_operands(self.nodes))  # ONNX Runtime warns of a constant that nothing reads
         constants = [constant for name, constant in self.constants.items() if name in read]
         return helper.make_graph(self.nodes, name, self.inputs, self.outputs, constants)
+
+
+def with_constant_shapes(graph: GraphProto, opset: int) -> GraphProto:
+    """A graph whose inputs have fixed shapes, with each `Shape` made the constant that it gives."""
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    inferred = shape_inference.infer_shapes(model, data_prop=True).graph
+    shapes = {
+        value.name: value.type.tensor_type.shape.dim for value in (*inferred.input, *inferred.value_info)
+    }
+    for node in [node for node in graph.node if node.op_type == "Shape"]:
+        ends = {attribute.name: attribute.i for attribute in node.attribute}
+        sizes = [size.dim_value for size in shapes[node.input[0]]][ends.get("start") : ends.get("end")]
+        graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), node.output[0]))
+        graph.node.remove(node)
+    return graph
 
 
 def _operands(nodes: Iterable[NodeProto]) -> Iterator[str]:

@@ -55,6 +55,7 @@ def export_onnx(
     table = table_for(model, options)
     _check_size(model, len(table))
     import_writer()
+    from follmer.export.builder import with_constant_shapes
     from follmer.export.graphs import sampler_graph, step_graph
 
     loop = form == "loop" or (form == "auto" and len(table) > _MAX_WRITTEN_OUT)
@@ -66,6 +67,7 @@ def export_onnx(
         )
     else:
         body = sampler_graph(model, table, fixed, loop, from_knots)
+        body = with_constant_shapes(body, OPSET) if fixed else body
     metadata = _metadata(model, fixed) | {"calibration": calibration}
     name = solver or model.solver.name
     write_graph(

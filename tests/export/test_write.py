@@ -104,14 +104,25 @@ def test_the_inputs_and_the_metadata_are_as_documented(tmp_path):
         "noise": ("tensor(float)", ["rows", "draws", 1]),
         "step_noise": ("tensor(float)", [3, "rows", "draws", 1]),
         "samples": ("tensor(double)", ["rows", "draws", 1]),
+        "unseen": ("tensor(bool)", ["rows"]),
     }
     assert about["features"] == ["offset", "gappy", "constant", "when"] and about["categories"] == ["shop"]
     assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
 
 
-def test_the_unrolled_form_suits_a_cuda_graph(tmp_path):
-    opened(tmp_path, awkward(), form="unrolled", rows=3, draws=8)
+@pytest.mark.parametrize(
+    "make",
+    [
+        awkward,
+        discrete,
+        plain,
+        lambda: with_generator(awkward()),
+        lambda: built(support=SUPPORTS["inner masses"], chances=[0.1] * 3, tail=2.0, knots=17),
+    ],
+)
+def test_the_unrolled_form_suits_a_cuda_graph(tmp_path, make):
+    opened(tmp_path, make(), form="unrolled", rows=3, draws=8)
     graph = onnx.load(tmp_path / "model.onnx").graph
     assert not {node.op_type for node in graph.node} & {"Loop", "If", "LabelEncoder", "Shape"}
     assert all(size.dim_value for port in graph.input for size in port.type.tensor_type.shape.dim)

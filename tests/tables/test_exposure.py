@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from follmer import FollmerError, FollmerRegressor, FollmerWarning
+from follmer import FollmerError, FollmerRegressor
 from follmer.tables.training import prepare
 
 
@@ -57,8 +57,8 @@ def test_a_negative_target_is_refused_and_rows_without_exposure_are_left_out():
     with pytest.raises(FollmerError, match="cannot be negative"):
         prepare(X, y - 1, exposure="years")
     X.loc[:2, "years"], y[:3] = 0, [0, 0, 4]
-    with pytest.warns(FollmerWarning, match="1 row with a target above 0 but no exposure"):
-        assert len(prepare(X, y, exposure="years").targets) == 397
+    data = prepare(X, y, exposure="years")
+    assert len(data.targets) == 397 and "1 row with a target above 0 but no exposure" in data.notices[0]
 
 
 @pytest.mark.filterwarnings("ignore::follmer.FollmerWarning")
