@@ -23,6 +23,8 @@ from follmer.train.checkpoint import resumable
 class DeepBootstrap(Regressor, BaseEstimator, Replicates):
     """Confidence intervals for the conditional mean or a quantile. Once fitted, it is a `Replicates`.
 
+    Each replicate is retrained on responses drawn from the fit (Deep Bootstrap paper, Algorithm 2).
+
     Parameters
     ----------
     estimator : FollmerRegressor or None
@@ -38,6 +40,12 @@ class DeepBootstrap(Regressor, BaseEstimator, Replicates):
         None takes the estimator's.
     verbose : bool
         Show a progress bar.
+
+    Examples
+    --------
+    >>> boot = DeepBootstrap(n_replicates=4, random_state=0).fit(X, y)
+    >>> boot.confidence_interval(X[:3], level=0.8).shape
+    (3, 2)
     """
 
     def __init__(

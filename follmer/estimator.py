@@ -71,10 +71,26 @@ class FollmerRegressor(Regressor, BaseEstimator, Fitter):
     model_ : the engine's fitted model
     n_features_in_ : int
     feature_names_in_ : array of str, if `X` had column names
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = FollmerRegressor(random_state=0).fit(X[:300], y[:300])
+    >>> model.sample(X[300:], n_samples=1000).shape
+    (142, 1000)
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`y` is one column or several. Rows that share a value of `groups` are held out together."""
+        """Learn the law of `y` given `X`, by a conditional Föllmer flow on cross-fitted residuals.
+
+        Parameters
+        ----------
+        X : an array, or a pandas, polars or Arrow table. Categories, dates and gaps need no encoding.
+        y : one column, or several that are then drawn jointly. Rows with no target are left out.
+        sample_weight : one weight a row
+        groups : one value a row. Rows of one value are held out together, and share a shock in `totals`.
+        """
         return self._learn(self._training_set(X, y, sample_weight, groups))
 
     @property

@@ -12,7 +12,16 @@ from follmer.replicates import Replicates
 def load(path: Path, field: Any = None) -> Any:
     """Read a saved model: a `Predictor`, `Replicates` for a bootstrap, or an `ImagePredictor`.
 
-    A file holds no code, so an image model of your own torch module needs one like it as `field`.
+    Parameters
+    ----------
+    path : a file that `save` wrote, in this version or an earlier one
+    field : for an image model of your own torch module, one like it, since a file holds no code
+
+    Examples
+    --------
+    >>> model.save("diabetes.follmer")
+    >>> load("diabetes.follmer").sample(X[:3], 5).shape
+    (3, 5)
     """
     if holds_images(path):
         from follmer.images.modelfile import load_image_model

@@ -28,10 +28,12 @@ Path = str | os.PathLike[str]
 
 
 class Predictor:
-    """A conditional distribution. `X` is an array, or a pandas, polars or Arrow table.
+    """A fitted conditional distribution, as `follmer.load` returns it.
 
-    Shapes are given for a model fitted on a 1-D `y`. A 2-D `y` adds a last axis of targets, and a bootstrap
-    adds a first axis of replicates.
+    In every method, `X` is an array, or a pandas, polars or Arrow table, with the training columns, and
+    `run_options` are `solver`, `steps`, `closing_step`, `backend`, `precision` and `threads`. Shapes are for
+    a model fitted on a 1-D `y`. A 2-D `y` adds a last axis of targets, and a bootstrap a first of replicates.
+    The examples go on from `FollmerRegressor`'s.
     """
 
     model_: Model
@@ -57,13 +59,24 @@ class Predictor:
         device: Any = None,
         **run_options: Unpack[RunOptions],
     ) -> Any:
-        """Draws from each row's law: (rows, n_samples).
+        """Draw from each row's law: (rows, n_samples).
 
-        Rows that share a value of `groups`, a column's name or one value a row, share a shock.
-        `noise` is the starting noise, shaped as the result, and sets `n_samples`. A stochastic solver also
-        takes `step_noise`, with a first axis of steps. `first_row` numbers the first row of `X`, so that
-        parts of a table get the draws that the whole would. `dtype` may be "float32". With
-        `device="cuda"` the result is a torch tensor that stays on the GPU. `X` and the noise may be tensors.
+        Parameters
+        ----------
+        n_samples : draws for each row
+        random_state : a whole number, a numpy generator, or None for fresh draws
+        groups : a column's name, or one value a row. Rows of one value share a shock.
+        noise : the starting standard normals, shaped as the result. It sets `n_samples`.
+        step_noise : a stochastic solver's further noise, with a first axis of steps
+        first_row : the number of the first row of `X`, so that parts of a table get the whole's draws
+        dtype : "float64" or "float32"
+        device : "cuda" gives a torch tensor that stays on the GPU. `X` and the noise may be tensors.
+
+        Examples
+        --------
+        >>> draws = model.sample(X, n_samples=100, random_state=0)
+        >>> np.array_equal(model.sample(X[40:], 100, random_state=0, first_row=40), draws[40:])
+        True
         """
         model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         X = on_host(X)
@@ -147,12 +160,28 @@ class Predictor:
         return found
 
     def predict(self, X: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """The conditional mean: (rows,)."""
+        """The conditional mean: (rows,). For one target it has no Monte Carlo noise.
+
+        Examples
+        --------
+        >>> model.predict(X[:3]).shape
+        (3,)
+        """
         model, features, options = self._inputs(X, run_options)
         return _shaped(model, summaries.mean(model, features, options))
 
     def predict_quantiles(self, X: Any, levels: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """(rows, levels), in the order of `levels`, which lie between 0 and 1."""
+        """Conditional quantiles, which never cross: (rows, levels).
+
+        Parameters
+        ----------
+        levels : one number or several, each strictly between 0 and 1. Their order is kept.
+
+        Examples
+        --------
+        >>> model.predict_quantiles(X[:3], [0.05, 0.5, 0.95]).shape
+        (3, 3)
+        """
         model, features, options = self._inputs(X, run_options)
         return _shaped(model, summaries.quantiles(model, features, levels, options))
 
@@ -166,10 +195,19 @@ class Predictor:
         random_state: Any = 0,
         **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
-        """Where a new response falls: (rows, 2).
+        """A prediction interval, in which a new response falls: (rows, 2).
 
-        `method` is "quantile", "conformal", "student-t" (which takes `n_samples` draws) or "auto": conformal
-        once the model is calibrated, and quantile until then.
+        Parameters
+        ----------
+        level : the share of responses that it should hold
+        method : "quantile", with equal tails; "conformal", after `calibrate`; "student-t", the Föllmer
+            paper's mean ± t·s·√(1 + 1/N); or "auto", which is conformal once the model is calibrated
+        n_samples, random_state : the N draws behind a Student-t interval
+
+        Examples
+        --------
+        >>> model.predict_interval(X[:3], level=0.9).shape
+        (3, 2)
         """
         model, features, options = self._inputs(X, run_options)
         seed = resolve_seed(random_state)
@@ -177,29 +215,66 @@ class Predictor:
         return _shaped(model, ends)
 
     def cdf(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """P(Y ≤ y): (rows,). `y` is one number, or one for each row. Several targets get marginals."""
+        """The distribution function P(Y ≤ y): (rows,). Several targets each get their own marginal's.
+
+        Parameters
+        ----------
+        y : one value, or one for each row. NaN gives NaN.
+
+        Examples
+        --------
+        >>> model.cdf(X[:3], y[:3]).shape
+        (3,)
+        """
         model, features, options = self._inputs(X, run_options)
         return _shaped(model, probabilities.cdf(model, features, thresholds(model, X, y), options))
 
     def exceedance(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """P(Y > y), as `cdf`."""
+        """The survival function P(Y > y): (rows,). It keeps its digits where `1 - cdf` rounds to 0.
+
+        Parameters
+        ----------
+        y : as for `cdf`
+
+        Examples
+        --------
+        >>> np.allclose(model.exceedance(X, 200), 1 - model.cdf(X, 200), atol=1e-6)
+        True
+        """
         model, features, options = self._inputs(X, run_options)
         y = thresholds(model, X, y)
         return _shaped(model, probabilities.exceedance(model, features, y, options))
 
     def log_prob(self, X: Any, y: Any, **run_options: Unpack[RunOptions]) -> np.ndarray:
-        """(rows,): the log mass of a whole number or point mass, else the log density.
+        """The log mass of a point mass or a value on a grid, and elsewhere the log density: (rows,).
 
         Several targets get their joint one, less any target that an exact relation gives from the others.
+
+        Parameters
+        ----------
+        y : as for `cdf`. An impossible value gives −∞.
+
+        Examples
+        --------
+        >>> model.log_prob(X[:3], y[:3]).shape
+        (3,)
         """
         model, features, options = self._inputs(X, run_options)
         found = probabilities.log_prob(model, features, thresholds(model, X, y), options)
         return found if model.kind == "bootstrap" else found[0]
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None, **run_options: Unpack[RunOptions]) -> Self:
-        """Make `predict_interval` conformal, from rows that the model was not fitted on.
+        """Make `predict_interval` split conformal, and return the model. Other answers do not change.
 
-        With `sample_weight`, a column's name or one value a row, intervals cover the weighted population.
+        Parameters
+        ----------
+        X, y : rows that the model was not fitted on. n of them serve levels up to n/(n + 1).
+        sample_weight : a column's name, or one value a row. Intervals then cover the weighted population.
+
+        Examples
+        --------
+        >>> model.calibrate(X[300:], y[300:]).predict_interval(X[:3], method="conformal").shape
+        (3, 2)
         """
         model, features, options = self._inputs(X, run_options)
         y = outcomes(model, X, y)
@@ -222,8 +297,18 @@ class Predictor:
     ) -> evaluation.Evaluation:
         """Judge the model on held-out rows. The result's `findings` say what is off, and `summary()` has all.
 
-        `sample_weight` and `by`, whose values are also scored apart, are each a column's name or one value a
-        row. `levels` are the intervals to score, and `report` names an HTML page to write.
+        Parameters
+        ----------
+        X, y : rows that the model was not fitted on
+        sample_weight, by : each a column's name, or one value a row. Each value of `by` is also scored.
+        levels : the intervals to score
+        n_samples, random_state : the draws behind the scores, for each row
+        report : an HTML page to write
+
+        Examples
+        --------
+        >>> model.evaluate(X[300:], y[300:]).summary()["rows"]
+        142
         """
         model, features, options = self._inputs(X, run_options)
         y = outcomes(model, X, y)
@@ -264,10 +349,23 @@ class Predictor:
         verbose: bool = False,
         **run_options: Unpack[RunOptions],
     ) -> "Done":
-        """`follmer sample`: stream draws from a table on disk to a file. The result has `rows` and `seed`.
+        """Stream draws from a table on disk to a file. The result has `rows` and `seed`.
 
-        `keep` names columns to carry along, and `long` writes a row for each draw. With a Dask `client`, or a
-        scheduler's address, the table is Parquet and `output` is a folder of parts of `part_rows` rows.
+        Parameters
+        ----------
+        conditions, output : paths. The output's suffix sets its format.
+        n_samples, random_state, groups, dtype : as for `sample`
+        keep : columns to carry along
+        long : write a row for each draw
+        encoding, sheet : of a text file, and of a workbook
+        client, part_rows : a Dask client or a scheduler's address, and the most rows in a part. The table is
+            then Parquet, and `output` a folder of parts.
+
+        Examples
+        --------
+        >>> np.save("rows.npy", X)
+        >>> model.sample_to("rows.npy", "draws.parquet", n_samples=10).rows
+        442
         """
         from follmer.jobs.run import Files, run_job
         from follmer.jobs.work import Draws
@@ -300,10 +398,20 @@ class Predictor:
         verbose: bool = False,
         **run_options: Unpack[RunOptions],
     ) -> "Done":
-        """`follmer predict`, with the files of `sample_to`. Each question takes a number or a list.
+        """Stream answers from a table on disk to a file. The files are as for `sample_to`.
 
-        `exceed` also takes a dict of these by target. `method`, `n_samples` and `random_state` are those of
-        `predict_interval`.
+        Parameters
+        ----------
+        mean : write the mean, which is the default if nothing else is asked
+        quantiles, interval, shortfall : each a level, or a list of them
+        exceed : a value, a list of them, or a dict of either by target
+        method, n_samples, random_state : as for `predict_interval`
+
+        Examples
+        --------
+        >>> np.save("rows.npy", X)
+        >>> model.predict_to("rows.npy", "answers.csv", quantiles=[0.1, 0.9], exceed=200).rows
+        442
         """
         from follmer.jobs.run import Files, run_job
         from follmer.jobs.work import PredictRequest
@@ -315,10 +423,28 @@ class Predictor:
         return run_job(model, asked, files, options, random_state, client, verbose)
 
     def save(self, path: Path) -> None:
+        """Write the model, with any calibration, as one file for `follmer.load`.
+
+        Examples
+        --------
+        >>> model.save("diabetes.follmer")
+        """
         save_model(self._fitted(), path)
 
     def distill(self, X: Any = None, random_state: Any = None, **settings: Any) -> "Predictor":
-        """A generator that takes one network evaluation a draw, trained at the rows `X` if they are given."""
+        """Fit a generator that takes one network evaluation a draw (Föllmer paper, section 3).
+
+        Parameters
+        ----------
+        X : the rows to learn and be judged at. None makes rows up from a summary in the model.
+        settings : `tolerance`, the mean distance allowed in conditional standard deviations; `hidden`, which
+            fixes the generator's layers; `backend` and `threads`
+
+        Examples
+        --------
+        >>> model.distill(X, random_state=0).sample(X[:3], 5).shape
+        (3, 5)
+        """
         from follmer.train.distill import distill
 
         model = self._fitted()
@@ -328,6 +454,18 @@ class Predictor:
         return Predictor(distill(model, features, resolve_seed(random_state), **settings))
 
     def export_onnx(self, path: Path, graph: str = "sampler", **settings: Any) -> None:
+        """Write the model as one ONNX file, once it has matched the engine.
+
+        Parameters
+        ----------
+        graph : "sampler", from raw columns and noise to responses, or "step", for one evaluation of the field
+        settings : `solver`, `steps`, `closing_step`, and `form`: "auto", "loop", or "unrolled" at a fixed
+            number of `rows` and `draws`
+
+        Examples
+        --------
+        >>> model.export_onnx("diabetes.onnx")
+        """
         from follmer.export.write import export_onnx
 
         model = self._fitted()

@@ -53,7 +53,7 @@ class Replicates:
         random_state: Any = 0,
         **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
-        """The estimate: (rows,)."""
+        """The conditional mean, or its `quantile`, from the fit to the real data: (rows,)."""
         model, options = self._fitted().fitted(), chosen_options(self._default_options(), run_options)
         values, _ = statistic(
             model, model.encoder.encode(X), quantile, options, n_samples, resolve_seed(random_state)
@@ -73,8 +73,18 @@ class Replicates:
     ) -> Confidence:
         """The `estimate`, `standard_error`, `lower`, `upper` and `monte_carlo_error`: each (rows,).
 
-        `method` is "bias-aware", "symmetric", "percentile", "reflected", or "band", which holds over all
-        rows of `X` at once. "auto" is bias-aware, or reflected under the paper's procedure.
+        Parameters
+        ----------
+        level : the intervals' confidence
+        method : "bias-aware", "symmetric", "percentile", "reflected" (the paper's eq. 11), or "band", which
+            holds over all rows of `X` at once. "auto" is bias-aware, or reflected under its procedure.
+        quantile : ask about this conditional quantile instead of the mean
+        n_samples, random_state : the draws behind each value, under the paper's procedure
+
+        Examples
+        --------
+        >>> boot.confidence(X[:3], level=0.8, quantile=0.5).lower.shape
+        (3,)
         """
         model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         features, seed = model.encoder.encode(X), resolve_seed(random_state)
@@ -135,6 +145,11 @@ class Replicates:
         level : float
         weights : a column's name, one number a row, or None
             For both tables.
+
+        Examples
+        --------
+        >>> float(boot.effect(X, X).estimate)
+        0.0
         """
         model, options = self._fitted(), chosen_options(self._default_options(), run_options)
         treated, control = model.encoder.encode(X_treated), model.encoder.encode(X_control)

@@ -47,6 +47,14 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         Seeds the fit. `sample` takes its own.
     verbose : bool
         Show a progress bar.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> digits = load_digits()
+    >>> flow = ImageFlow(width=4, max_steps=10, batch_size=16).fit(digits.target, digits.images)
+    >>> flow.sample([3, 7], n_samples=5).shape
+    (2, 5, 8, 8)
     """
 
     def __init__(
@@ -79,10 +87,13 @@ class ImageFlow(BaseEstimator, ImagePredictor):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, mask: Any = None) -> Self:
-        """`y` holds the images: (rows, height, width), or with a last axis of channels.
+        """Learn the law of the images `y` given `X` (Föllmer paper, section 5.4).
 
-        `X` is one label a row, a table of features, or `y` with some pixels hidden. For inpainting it may
-        also be `None`, with a `mask` that is true at the observed pixels.
+        Parameters
+        ----------
+        X : one label a row, a table of features, or `y` with some pixels hidden. A `mask` allows None.
+        y : (rows, height, width), or with a last axis of channels
+        mask : for inpainting, true at the observed pixels
         """
         with self._fitting(X, y, mask):
             return self

@@ -64,7 +64,13 @@ class ImagePredictor:
         threads: int | None = None,
         verbose: bool = False,
     ) -> "ImagePredictor":
-        """A generator that takes one evaluation an image, trained at `X`. Only labels may be left out."""
+        """Fit a generator that takes one evaluation an image, by regression on the flow's own draws.
+
+        Parameters
+        ----------
+        X, mask : the conditions to train at. Only labels may be left out.
+        max_steps : of training; 4,000 by default
+        """
         options = chosen_options(self._default_options(), {"backend": backend, "threads": threads})
         settings = ImageSettings(max_steps=max_steps, backend=options.backend, precision=options.precision)
         with progress_bar(verbose) as progress, torch_threads(options.threads):
@@ -73,10 +79,11 @@ class ImagePredictor:
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as one file for `follmer.load`. It holds weights, and no code."""
         save_image_model(self._fitted(), path)
 
     def export_onnx(self, path: str | os.PathLike[str], graph: str = "sampler", **solving: Any) -> None:
-        """`solving` may set the `solver`, `steps` and `closing_step`."""
+        """Write the "sampler" or "step" graph. `solving` may set the `solver`, `steps` and `closing_step`."""
         from follmer.images.export import export_images
 
         export_images(self._fitted(), path, graph, Options(**solving))
