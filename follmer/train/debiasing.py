@@ -84,8 +84,11 @@ def chunked_laws(model: Model, rows: Conditioned, options: Options, draws: int) 
     size = rows_per_chunk(model, draws, options)
     for start in range(0, len(rows.features), size):
         own = slice(start, start + size)
+        terms = None if rows.terms is None else rows.terms[..., own]
         yield RowLaws(
-            model, options, replace(rows, features=rows.features[own], outputs=rows.outputs[:, own])
+            model,
+            options,
+            replace(rows, features=rows.features[own], outputs=rows.outputs[:, own], terms=terms),
         )
 
 
