@@ -18,6 +18,7 @@ from follmer.progress import progress_bar
 from follmer.statistics import evaluation, intervals, probabilities, summaries
 from follmer.statistics.outcomes import outcome_weights, outcomes, thresholds
 from follmer.statistics.segments import segments_of
+from follmer.statistics.shortfall import expected_shortfall
 from follmer.statistics.tally import Tally, TotalsRequest
 from follmer.statistics.totals import SCENARIOS, Totals
 
@@ -184,6 +185,17 @@ class Predictor:
         """
         model, features, options = self._inputs(X, run_options)
         return _shaped(model, summaries.quantiles(model, features, levels, options))
+
+    def expected_shortfall(
+        self, X: Any, level: float = 0.99, **run_options: Unpack[RunOptions]
+    ) -> np.ndarray:
+        """The mean beyond the quantile at `level`, also called tail value at risk: (rows,).
+
+        >>> model.expected_shortfall(X[:3], 0.99).shape
+        (3,)
+        """
+        model, features, options = self._inputs(X, run_options)
+        return _shaped(model, expected_shortfall(model, features, level, options))
 
     def predict_interval(
         self,
@@ -388,6 +400,7 @@ class Predictor:
         interval: Any = (),
         method: str = "auto",
         exceed: Any = (),
+        shortfall: Any = (),
         n_samples: int = intervals.PAPER_DRAWS,
         random_state: Any = 0,
         keep: Sequence[str] = (),
@@ -418,7 +431,9 @@ class Predictor:
 
         model = self._fitted().fitted()
         files = Files(os.fspath(conditions), os.fspath(output), keep, encoding, sheet, part_rows)
-        asked = PredictRequest.of(model, bool(mean), quantiles, interval, method, n_samples, exceed)
+        asked = PredictRequest.of(
+            model, bool(mean), quantiles, interval, method, n_samples, exceed, shortfall
+        )
         options = chosen_options(self._default_options(), run_options)
         return run_job(model, asked, files, options, random_state, client, verbose)
 

@@ -53,6 +53,9 @@ def predict(
         list[str] | None,
         Option(metavar="VALUES", help="The chances of exceeding values. Put COL= first for one target."),
     ] = None,
+    shortfall: Annotated[
+        list[str] | None, Option(metavar="LEVELS", help="The mean beyond each quantile, such as 0.99.")
+    ] = None,
     draws: Annotated[
         int, Option("--draws", "-n", metavar="N", help="Draws behind a student-t interval.")
     ] = intervals.PAPER_DRAWS,
@@ -64,7 +67,7 @@ def predict(
     part_rows: PartRows = None,
     quiet: Quiet = False,
 ) -> None:
-    """Give each row's mean, quantiles, intervals or chances of exceeding a value."""
+    """Give each row's mean, quantiles, intervals, shortfalls or chances of exceeding a value."""
     if scheduler is None:
         check_table_output(output, [path, conditions])
     if method != "auto" and not interval:
@@ -79,6 +82,7 @@ def predict(
         interval=comma_separated("--interval", interval, float),
         method=method,
         exceed=_thresholds(model, exceed or []),
+        shortfall=comma_separated("--shortfall", shortfall, float),
         n_samples=draws,
         random_state=seed,
         keep=keep or (),

@@ -27,6 +27,7 @@ from follmer.jobs.long_rows import draw_in_parts
 from follmer.jobs.streaming import Behind, Piece, encoded_pieces, writing_behind
 from follmer.statistics import intervals, probabilities, summaries
 from follmer.statistics.marginals import LAW_DRAWS, MEAN_DRAWS
+from follmer.statistics.shortfall import expected_shortfall
 from follmer.tables.by_row import one_number
 from follmer.tables.frames import find_columns
 from follmer.tables.notices import Notices
@@ -90,24 +91,37 @@ class PredictRequest:
     method: str
     draws: int  # behind a Student-t interval
     thresholds: dict[float, list[int]]  # the targets that each is asked of
+    shortfalls: list[float]
 
     @staticmethod
     def of(
-        model: Model, mean: bool, quantiles: Any, levels: Any, method: str, draws: int, exceed: Any
+        model: Model,
+        mean: bool,
+        quantiles: Any,
+        levels: Any,
+        method: str,
+        draws: int,
+        exceed: Any,
+        shortfalls: Any = (),
     ) -> "PredictRequest":
         """The mean is the default, if nothing else is asked."""
         quantiles = _levels(quantiles)
         levels = _levels(levels)
+        shortfalls = _levels(shortfalls)
         one_of("interval method", method, intervals.METHODS)
         if method != "auto" and not levels:
             raise FollmerError("method chooses the kind of interval, so it needs an interval, such as 0.9")
         thresholds = _thresholds(model.response.names, exceed)
-        mean = mean or not (quantiles or levels or thresholds)
-        return PredictRequest(mean, quantiles, levels, method, draws, thresholds)
+        mean = mean or not (quantiles or levels or thresholds or shortfalls)
+        return PredictRequest(mean, quantiles, levels, method, draws, thresholds, shortfalls)
 
     def values_a_row(self, model: Model) -> int:
         return (
-            self.mean + len(self.quantiles) + 2 * len(self.intervals) + len(self.thresholds)
+            self.mean
+            + len(self.quantiles)
+            + 2 * len(self.intervals)
+            + len(self.thresholds)
+            + len(self.shortfalls)
         ) * model.targets
 
     def estimate(self, model: Model, options: Options, rows: float) -> Work:
@@ -146,6 +160,8 @@ class PredictRequest:
                 first_row=piece.first_row,
             )[0]
             found |= {f"lower_{_label(level)}": ends[:, 0], f"upper_{_label(level)}": ends[:, 1]}
+        for level in self.shortfalls:
+            found[f"shortfall_{_label(level)}"] = expected_shortfall(model, features, level, options)[0]
         for value, targets in self.thresholds.items():
             label, y = f"p_above_{_label(value)}", np.full((len(piece), model.targets), value)
             found[label] = probabilities.exceedance(model, features, y, options)[0]

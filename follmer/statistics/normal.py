@@ -5,6 +5,7 @@ from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from follmer.kernels.cpu.law import normal_cdf
 
@@ -15,12 +16,24 @@ def _each(function: Callable[[float], float], values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(function, values.ravel().tolist()), np.float64, values.size).reshape(values.shape)
 
 
-def cdf(scores: np.ndarray) -> np.ndarray:
-    return normal_cdf(scores)
+def cdf(scores: np.ndarray | float) -> np.ndarray:
+    return normal_cdf(np.asarray(scores))
 
 
-def quantile(levels: np.ndarray) -> np.ndarray:
-    return _each(NormalDist().inv_cdf, levels)
+def quantile(levels: ArrayLike) -> np.ndarray:
+    return _each(NormalDist().inv_cdf, np.asarray(levels))
+
+
+def student_widening(freedom: int) -> float:
+    """Student's 95% point over the normal's, by Abramowitz and Stegun's series 26.7.5."""
+    s = NormalDist().inv_cdf(0.95) ** 2
+    terms = (
+        (s + 1) / 4,
+        (5 * s**2 + 16 * s + 3) / 96,
+        (3 * s**3 + 19 * s**2 + 17 * s - 15) / 384,
+        (79 * s**4 + 776 * s**3 + 1482 * s**2 - 1920 * s - 945) / 92160,
+    )
+    return 1 + sum(term / freedom**power for power, term in enumerate(terms, 1))
 
 
 def log_density(scores: np.ndarray) -> np.ndarray:

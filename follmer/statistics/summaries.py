@@ -55,22 +55,34 @@ def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.
     return over_chunks(model, features, options, MEAN_DRAWS, (model.targets,), work, on_gpu)
 
 
-def law_means(row_laws: RowLaws) -> np.ndarray:
-    """Of one target: (replicates, rows)."""
-    laws, threads = row_laws.marginal(), row_laws.options.threads
+def law_means(row_laws: RowLaws, over: np.ndarray | None = None) -> np.ndarray:
+    """Of one target: (replicates, rows). With `over`, one value a row, it is the mean excess over that."""
+    laws, threads, response = row_laws.marginal(), row_laws.options.threads, row_laws.model.response
+
+    def counted(value: float) -> np.ndarray | float:
+        return value if over is None else np.maximum(value - over, 0)
+
     if len(values := laws.support.values):
-        body = np.full(laws.shape, values[0])
-        for place, rise in enumerate(np.diff(values)):
-            body += rise * normal.cdf(-score_latents(laws, np.array(place + 0.5), threads)[0])
+        body = np.zeros(laws.shape) + counted(values[0])
+        for place, (lower, upper) in enumerate(pairwise(values)):
+            passed = normal.cdf(-score_latents(laws, np.array(place + 0.5), threads)[0])
+            body += (counted(upper) - counted(lower)) * passed
     else:
-        body = body_means(laws, threads)
+        body = body_means(laws, threads, over)
     if laws.chances is None:
         return body
     total = laws.chances[..., -1] * body
     for place, mass in enumerate(laws.support.masses):
-        total += laws.chances[..., place] * mass
-    response = row_laws.model.response
-    return total.clip(response.lower[0], response.upper[0])
+        total += laws.chances[..., place] * counted(mass)
+    return total.clip(response.lower[0], response.upper[0]) if over is None else total
+
+
+def check_reach(levels: np.ndarray) -> None:
+    if np.abs(levels - 0.5).max() > 0.5 - LEAST_LEVEL + 1e-12:
+        raise FollmerError(
+            f"with several targets, quantiles come from {LAW_DRAWS:,} draws and reach from "
+            f"{LEAST_LEVEL} to {1 - LEAST_LEVEL}; beyond that, sample more draws or fit the target alone"
+        )
 
 
 def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options = DEFAULTS) -> np.ndarray:
@@ -78,11 +90,7 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
     levels = checked_levels(levels)
     shape = (len(levels), model.targets)
     if model.targets > 1:
-        if np.abs(levels - 0.5).max() > 0.5 - LEAST_LEVEL + 1e-12:
-            raise FollmerError(
-                f"with several targets, quantiles come from {LAW_DRAWS:,} draws and reach from "
-                f"{LEAST_LEVEL} to {1 - LEAST_LEVEL}; beyond that, sample more draws or fit the target alone"
-            )
+        check_reach(levels)
 
         def from_draws(laws: RowLaws, rows: slice) -> np.ndarray:
             return order_statistics(fixed_draws(laws, LAW_DRAWS), levels)

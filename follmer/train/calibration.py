@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from follmer.engine.backends import get_sampler
 from follmer.engine.laws import RowLaws, is_stochastic, states
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.response import latent_interval
-from follmer.kernels.cpu.law import normal_cdf, score_latents
+from follmer.kernels.cpu.law import score_latents
 from follmer.kernels.law_spec import Curve, extended
+from follmer.statistics import normal
 from follmer.train.events import balancing_bias
 from follmer.train.examples import Examples
 from follmer.train.policy import TAILS
@@ -45,7 +45,9 @@ def with_fitted_tails(
         weights, reach = np.exp(-(noise[:, 0] ** 2) / 2), _ONE_REACH - 1
     else:  # a Latin hypercube
         count = draws // len(rows) * len(rows)
-        noise = rng.permuted(np.tile(ndtri((np.arange(count) + 0.5) / count), (model.targets, 1)), axis=1).T
+        noise = rng.permuted(
+            np.tile(normal.quantile((np.arange(count) + 0.5) / count), (model.targets, 1)), axis=1
+        ).T
         weights, reach = np.ones(count), _JOINT_REACH
     conditions = model.conditioner(examples.features[rows], model.response, threads).conditions
     noise = noise.reshape(1, len(rows), -1, model.targets)
@@ -62,7 +64,7 @@ def with_fitted_tails(
         under = (weights[order].cumsum() - weights[order] / 2) / weights.sum()
         # The outermost pieces are four times as long, since their slopes go on for ever.
         kept = np.delete(levels, [1, 2, 3, -4, -3, -2])
-        scores = extended(SCORES, rising(np.interp(ndtr(kept), under, own[order])), kept)
+        scores = extended(SCORES, rising(np.interp(normal.cdf(kept), under, own[order])), kept)
         if massed[target]:
             margins[replicate, target] = scores
             continue
@@ -99,7 +101,7 @@ def _leaks(model: Model, examples: Examples, options: Options) -> np.ndarray | N
     assert laws.chances is not None
     for mass in support.masses:
         ends = latent_interval(support, np.array([mass]))
-        low, high = (normal_cdf(score_latents(laws, end)[0]) for end in ends)
+        low, high = (normal.cdf(score_latents(laws, end)[0]) for end in ends)
         leaks.append(np.average(((high - low) * laws.chances[..., -1])[0], weights=examples.weights[rows]))
     # A mass that gives up some of its share gives it to the body, which then leaks a little more.
     return np.array(leaks) / max(1 - sum(leaks) / laws.chances[..., -1].mean(), 0.25)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import logit
 
 from follmer.engine.conditioner import exposures, gain_of, softplus
 from follmer.kernels.law_spec import Support
@@ -14,7 +13,7 @@ from follmer.train.crossfit import Task
 from follmer.train.examples import Examples
 from follmer.train.policy import CONDITIONER
 
-_LOGIT_REACH = 60.0
+_NEWTON_STEPS = 30
 
 
 def event_task(examples: Examples, supports: Sequence[Support], y: np.ndarray, exposure: int | None) -> Task:
@@ -39,7 +38,8 @@ def event_task(examples: Examples, supports: Sequence[Support], y: np.ndarray, e
             passed[-1] &= exposed[-1]
     targets, widths = (np.stack(parts, axis=2).astype(np.float32) for parts in (passed, exposed))
     examples = replace(examples, targets=targets, widths=widths)
-    base = logit(targets[0].mean(axis=0).clip(0.01, 0.99)).astype(np.float64)
+    shares = targets[0].mean(axis=0, dtype=np.float64).clip(0.01, 0.99)
+    base = _log_odds(shares, 1 - shares)
     base[:masses] = balancing_bias(examples, supports, y[0], np.zeros((y.shape[1], masses)), exposure)
     return Task(examples, Loss.EVENT, base, exposure, kept_outputs=masses)
 
@@ -92,9 +92,19 @@ def _exposure(features: np.ndarray, exposure: int | None, place: int) -> np.ndar
 
 
 def _solve(logits: np.ndarray, scale: np.ndarray, weights: np.ndarray, share: float) -> float:
-    def excess(bias: float) -> float:
-        return float(weights @ np.exp(-scale * softplus(logits + bias))) - share
+    """The bias at which the weighted chances of no event add up to `share`: Newton's method, on log odds."""
+    total, bias = weights.sum(), 0.0
+    for _ in range(_NEWTON_STEPS):
+        rates = softplus(logits + bias)
+        none = weights * np.exp(-scale * rates)
+        stays, passes = none.sum() + 1e-300, weights @ -np.expm1(-scale * rates) + 1e-300
+        slope = none @ (scale * -np.expm1(-rates)) * total / (stays * passes) + 1e-300
+        step = float(np.clip((_log_odds(stays, passes) - _log_odds(share, total - share)) / slope, -2, 2))
+        bias += step
+        if abs(step) < 1e-5:
+            break
+    return bias
 
-    if excess(-_LOGIT_REACH) * excess(_LOGIT_REACH) > 0:
-        return float(np.copysign(_LOGIT_REACH, excess(0.0)))
-    return brentq(excess, -_LOGIT_REACH, _LOGIT_REACH, xtol=1e-5)
+
+def _log_odds(inside: Any, outside: Any) -> Any:
+    return np.log(inside) - np.log(outside)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from follmer.engine.conditioner import Conditioner, Ensemble
 from follmer.engine.extrapolation import Extrapolation, distances
 from follmer.kernels.law_spec import Curve
 from follmer.kernels.training_spec import LOG_SCALE_LIMIT, mean_link
+from follmer.statistics import normal
 from follmer.tables.encoder import Encoder
 from follmer.train.examples import Examples
 from follmer.train.policy import EXTRAPOLATION
@@ -32,7 +32,7 @@ def locator(ensemble: Ensemble, reach: np.ndarray, threads: int | None) -> Locat
 
 def residual_size(residuals: Curve) -> np.ndarray:
     """For each target, the standard deviation of a Gaussian with the same 90% interval, in units of s."""
-    ends = ndtri([0.05, 0.95])
+    ends = normal.quantile([0.05, 0.95])
     return np.array([np.ptp(residuals[0, at](ends)) for at in range(residuals.values.shape[1])]) / np.ptp(
         ends
     )
@@ -45,7 +45,9 @@ def tilted(conditioner: Conditioner, fitted: Extrapolation | None, numbers: Sequ
     # Kronecker sequences, so that even a few replicates' tilts are spread evenly.
     steps = np.sqrt((2 * np.arange(len(fitted.compounding)) + 1) ** 2 + 4) / 2 + 0.5
     levels = np.outer(numbers, steps) % 1
-    return replace(conditioner, extrapolation=replace(fitted, tilt=ndtri(levels.clip(1e-6, 1 - 1e-6))))
+    return replace(
+        conditioner, extrapolation=replace(fitted, tilt=normal.quantile(levels.clip(1e-6, 1 - 1e-6)))
+    )
 
 
 def fit_extrapolation(
@@ -136,7 +138,7 @@ def _unseen(
         (location, scale), (guess, guessed_scale) = locate(shown), locate(hidden)
         levels = len(column.levels)
         # As a Student-t prediction interval, with two more degrees of freedom so that it suits two levels.
-        few = (levels + 1) / (levels - 1) * (stdtrit(levels + 1, 0.95) / ndtri(0.95)) ** 2
+        few = (levels + 1) / (levels - 1) * normal.student_widening(levels + 1) ** 2
         between = ((location - guess) ** 2).mean(axis=0) * few
         variances.append(between + np.maximum((scale**2 - guessed_scale**2).mean(axis=0), 0))
     return places, values, variances

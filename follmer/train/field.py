@@ -20,7 +20,8 @@ from follmer.train.regularisation import Hopeless, Stage, best_regularisation, r
 from follmer.train.settings import Settings
 
 REGULARISATIONS = (
-    Regularisation("unconditional", decay=0.05, unconditional=True),
+    Regularisation("unconditional", decay=0.05, inputs=0),
+    Regularisation("by location and scale", decay=0.05, inputs=2),
     Regularisation("sparse", decay=0.05, lasso=0.7),
     Regularisation("exact", decay=0.05),
 )
@@ -40,15 +41,18 @@ def field_problem(
     examples: Examples, conditions: np.ndarray, regularisation: Regularisation, objective: str
 ) -> TrainingProblem:
     """`conditions` is (datasets|1, rows, ·)."""
-    inputs = np.zeros((1, examples.rows, 0), np.float32) if regularisation.unconditional else conditions
+    inputs = conditions
+    if regularisation.inputs is not None:
+        inputs = np.ascontiguousarray(conditions[..., conditions.shape[2] - regularisation.inputs :])
     problem = TrainingProblem(Loss.FIELD, inputs, examples.targets, examples.widths, examples.weights, _BATCH)
     return regularised(replace(problem, time=time_law(objective), probit=examples.probit), regularisation)
 
 
 def with_inputs(network: Network, inputs: int) -> Network:
-    """An unconditional field is trained without the condition, and then given weights of 0 for it."""
-    first = network.weights[0][:, :inputs]
-    first = np.pad(first, [(0, 0), (0, inputs - first.shape[1]), (0, 0)])
+    """A field that was trained on only the end of the condition gets weights of 0 for the rest."""
+    state, condition = np.split(network.weights[0], [network.outputs + TIME_INPUTS], axis=1)
+    condition = np.pad(condition, [(0, 0), (max(inputs - network.inputs, 0), 0), (0, 0)])
+    first = np.concatenate([state, condition[:, max(network.inputs - inputs, 0) :]], axis=1)
     return replace(network, weights=(first, *network.weights[1:]))
 
 
@@ -71,12 +75,20 @@ def fit_field(
     members = field_members(examples, validation_folds=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
     steps = settings.max_steps or _STEPS
     schedule = Schedule(
-        settings.learning_rate, steps, _ROUND_STEPS, _PATIENCE, _SLACK, validators=len(members) - 1
+        settings.learning_rate,
+        steps,
+        _ROUND_STEPS,
+        _PATIENCE,
+        _SLACK,
+        validators=len(members) - 1,
+        may_overfit=examples.probit,
     )
 
     # With so few rows, an out-of-fold location gives away the residual of the row that it left out.
     few = examples.rows < CONDITIONER.shape_rows
     candidates = REGULARISATIONS[:1] if few and settings.location_scale else REGULARISATIONS
+    if examples.targets.shape[2] > 1 or not examples.probit:  # the condition then ends with something else
+        candidates = tuple(candidate for candidate in candidates if not candidate.inputs)
     inputs = examples.targets.shape[2] + TIME_INPUTS + conditions.shape[2]
 
     def trial(regularisation: Regularisation, hopeless: Hopeless) -> Trained:

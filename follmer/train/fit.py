@@ -139,7 +139,8 @@ def fit_stages(
     rows = rows_to_imitate(examples, data.encoder)
     if not for_bootstrap:
         model, divergence = with_student(model, rows, seed, settings)
-        model.record["choices"] = {"student": divergence if np.isfinite(divergence) else None}
+        if 0 < divergence < np.inf:
+            model.record["student_divergence"] = divergence
     model = with_fitted_tails(model, learnt.laws, examples, threads)
     if model.targets == 1:
         model = replace(model, knots=choose_knots(model, rows, seed, settings, generate=not for_bootstrap))

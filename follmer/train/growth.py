@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import ndtri
 
 from follmer.engine.density import state_log_density
 from follmer.engine.options import Options
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 from follmer.kernels.training_spec import Member
 from follmer.progress import Progress
+from follmer.statistics import normal
 from follmer.train.examples import Examples
 from follmer.train.loop import fresh_network
 from follmer.train.policy import GROWTH, Rung
@@ -100,7 +100,7 @@ class _Trainer:
         drawn = middles + examples.widths[0].take(rows, axis=0) * (
             self.rng.random(middles.shape, np.float32) - 0.5
         )
-        return ndtri(drawn.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)) if examples.probit else drawn
+        return normal.quantile(drawn.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)) if examples.probit else drawn
 
     def cycle(
         self, start: Network, rung: Rung, rows: np.ndarray, grading: float, pace: float = 1.0

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from follmer.engine.conditioner import Conditioned, Conditioner
 from follmer.engine.response import Response
@@ -14,6 +13,7 @@ from follmer.kernels.law_spec import Curve, Laws, Support
 from follmer.kernels.sampling_spec import Network
 from follmer.kernels.training_spec import LOG_SCALE_LIMIT, Loss, PiecewiseLinearEncoding, mean_link
 from follmer.progress import Progress
+from follmer.statistics import normal
 from follmer.train.crossfit import CrossFit, Task, run_trial
 from follmer.train.examples import Examples
 from follmer.train.policy import CONDITIONER, SUPPORT
@@ -97,7 +97,7 @@ def _held_out_losses(link: Link, outcomes: Outcomes, threads: int | None) -> np.
     latent, outcomes = replace(latent, weights=latent.weights[rows]), outcomes.take(rows)
 
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-    scores, losses = ndtri(levels).astype(np.float32)[None, None], np.zeros(len(response.names))
+    scores, losses = normal.quantile(levels).astype(np.float32)[None, None], np.zeros(len(response.names))
     for target, support in enumerate(response.supports):
         body = latent.widths[0, :, target] >= 0
         if len(support.values) or not response.unit[target] or not body.any():
@@ -153,7 +153,7 @@ def future_size(task: Task, crossed: CrossFit) -> np.ndarray:
         excess = np.clip(size([first, second], widths) / size([pair, pair], widths) - 1, 0, 1)
         flattery = min(CONDITIONER.flattery_rows / rows, CONDITIONER.most_flattery)
         # The size of the residuals is itself estimated, as in Student's t.
-        student = stdtrit(max(len(body) - 1, 1), 0.95) / ndtri(0.95)
+        student = normal.student_widening(max(len(body) - 1, 1))
         sizes[dataset, target] = np.sqrt(1 - (1 - 2 / folds) * excess) * (1 + flattery) * student
     return sizes
 

@@ -76,7 +76,7 @@ class Regularisation:
     lasso: float = 0.0
     bins: int = 0  # the most ramps that a column gets
     least_rows: int = 0  # a smaller table could not tell it from the others
-    unconditional: bool = False  # the network is given no inputs
+    inputs: int | None = None  # a field reads only this many, from the end of its condition
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-import scipy.linalg
 
 from follmer.engine.relations import EQUAL, LOWER, UPPER, Relations
 from follmer.engine.response import Response
@@ -86,7 +85,9 @@ def _equalities(y: np.ndarray, varied: np.ndarray, rounding: np.ndarray) -> dict
     noise = (rounding[varied] / deviations).max() + RELATIONS.digits * np.abs(y[:, varied] / deviations).max()
     for count in range(np.count_nonzero(sizes[1:] / len(y) ** 0.5 <= noise), 0, -1):
         # Pivoting picks the widest terms, which the errors of the others disturb the least.
-        computed = varied[scipy.linalg.qr(directions[-count:], mode="r", pivoting=True)[1][:count]].tolist()
+        from scipy.linalg import qr
+
+        computed = varied[qr(directions[-count:], mode="r", pivoting=True)[1][:count]].tolist()
         forms = {}
         for target in sorted(computed):
             if (form := _exact_form(y, target, np.setdiff1d(varied, computed), rounding)) is None:

@@ -67,11 +67,10 @@ def _codes(numbers: np.ndarray) -> np.ndarray:
 
 def _expected_scores(low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's mean score given its outcome, and the series in ρ for the mean product of two of those."""
-    from scipy.special import ndtri
 
-    middle = ndtri(np.clip((low + high) / 2, SHOCKS.extreme, 1 - SHOCKS.extreme))
+    middle = normal.quantile(np.clip((low + high) / 2, SHOCKS.extreme, 1 - SHOCKS.extreme))
     wide = high - low > SHOCKS.extreme
-    ends = ndtri(np.clip([low[wide], high[wide]], 1e-15, 1 - 1e-15))
+    ends = normal.quantile(np.clip([low[wide], high[wide]], 1e-15, 1 - 1e-15))
     densities = np.exp(normal.log_density(ends)) / (high - low)[wide]
     scores, series = middle, [0.0]
     for order in range(1, SHOCKS.terms + 1):

@@ -7,10 +7,9 @@ Föllmer paper's end-to-end generator (section 3), with an output for each knot.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit, ndtri
 
 from follmer.engine.backends import get_sampler
-from follmer.engine.conditioner import Conditioned, Ensemble
+from follmer.engine.conditioner import Conditioned, Ensemble, softplus
 from follmer.engine.laws import FINE_KNOTS, RowLaws, flow_knots
 from follmer.engine.model import KNOT_REACH, Knots, Model
 from follmer.engine.options import Options
@@ -25,6 +24,7 @@ from follmer.kernels.training_spec import (
     PiecewiseLinearEncoding,
     TrainingProblem,
 )
+from follmer.statistics import normal
 from follmer.tables.encoder import Encoder
 from follmer.train.examples import Examples
 from follmer.train.loop import LossCurve, Schedule, fresh_network, train
@@ -32,8 +32,8 @@ from follmer.train.policy import SHORTCUTS
 from follmer.train.settings import Settings
 
 _PURPOSE = 6
-_BODY_SCORES = ndtri((np.arange(127) + 0.5) / 127)
-_TAIL_SCORES = ndtri([0.001, 0.999])
+_BODY_SCORES = normal.quantile((np.arange(127) + 0.5) / 127)
+_TAIL_SCORES = normal.quantile([0.001, 0.999])
 _CHECKED_SHARE = 0.25  # of the steps, after which a hopeless run is ended
 
 
@@ -109,7 +109,7 @@ def _information(teacher: Conditioned) -> np.ndarray:
     information = np.zeros(outputs.shape)
     # A rare event's logit counts as a common one's, since it is the relative error of its chance that
     # matters.
-    variance = expit(outputs[:, first:]) * expit(-outputs[:, first:])
+    variance = np.exp(-softplus(outputs[:, first:]) - softplus(-outputs[:, first:]))
     information[:, first:] = np.minimum(variance / (variance.mean(axis=0) + 1e-12), 1) / 4 + 1e-3
     for target in range(targets if first else 0):
         chances = teacher.chances_and_gain(target)[0]

@@ -1,9 +1,9 @@
 """Learning which values a target can take: its point masses, its grid or list, and its bounds."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import pdtrc
 
 from follmer.engine.response import grid_places, grid_values, link_stretch
 from follmer.kernels.law_spec import Support
@@ -37,10 +37,11 @@ def candidate_supports(
         upper = min(upper, values[-1]) if found[-1] or cliffs[1] else upper
     if exposed:  # the masses lie outside the body, whatever its gain
         lower, upper = max(lower, 0.0), values[-1] if found[-1] else upper
+    listed = discrete and not exposed and _is_list(values, counts)
     values, counts = values[body], counts[body]
     grid = find_grid(values, counts, robust_spread(np.repeat(values, counts))) if discrete else None
     support = Support(floor=lower, ceiling=upper, least=lower, greatest=upper, masses=masses)
-    if discrete and not exposed and _is_list(values, counts, grid):
+    if listed or (discrete and not exposed and _is_list(values, counts)):
         return [Support(step=1.0, least=0.0, greatest=len(values) - 1.0, masses=masses, values=values)]
     if grid is not None:
         support = _on_grid(support, grid)
@@ -94,9 +95,8 @@ def _point_masses(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, t
     tests[[0, -1]] = 1
     rate = usual - 1 + np.minimum(1, (rows - len(values) - counts + 2) / len(values))
     found = np.zeros(len(values), bool)
-    found[tied] = (counts[tied] >= SUPPORT.tower * usual[tied]) & (
-        tests[tied] * pdtrc(counts[tied] - 2, rate[tied]) < SUPPORT.chance
-    )
+    for place in tied[counts[tied] >= SUPPORT.tower * usual[tied]]:
+        found[place] = tests[place] * _poisson_tail(counts[place] - 1, rate[place]) < SUPPORT.chance
     if found.sum() > SUPPORT.most_masses:
         found[1:-1] &= counts[1:-1] >= SUPPORT.heaped_share * rows
 
@@ -109,13 +109,20 @@ def _point_masses(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, t
     return found, (bool(cliffs[0]), bool(cliffs[1]))
 
 
-def _is_list(values: np.ndarray, counts: np.ndarray, grid: Grid | None) -> bool:
+def _poisson_tail(count: int, rate: float) -> float:
+    """A close upper bound on the chance of `count` or more, which must exceed the rate."""
+    return math.exp(count * math.log(rate) - rate - math.lgamma(count + 1)) / (1 - rate / (count + 1))
+
+
+def _is_list(values: np.ndarray, counts: np.ndarray) -> bool:
     """A few values that keep recurring, and leave much of any grid through them empty."""
     short = len(values) <= SUPPORT.longest_list and counts.mean() >= SUPPORT.list_rows
     # By Good-Turing, the values seen once estimate the chance of one not seen yet.
     closed = np.count_nonzero(counts == 1) <= counts.sum() // 1000
-    if not (short and closed) or grid is None:
+    if not (short and closed) or (grid := find_grid(values, counts, float(np.ptp(values)))) is None:
         return short and closed
+    if (counts == 1).any() and 2 * len(values) > np.ptp(values) * grid.divisor / grid.step:
+        return False
     # A hole among well-filled values is no accident, unlike one in a thin tail.
     holes = np.diff(values) * grid.divisor > 1.5 * grid.step
     return bool((np.minimum(counts[1:], counts[:-1])[holes] >= 2 * SUPPORT.list_rows).any())

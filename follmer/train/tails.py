@@ -8,10 +8,9 @@ spacings of the order statistics (Beirlant and others, 1999), and shrunk towards
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
-from scipy.special import ndtr, ndtri
 
 from follmer.kernels.law_spec import Curve
+from follmer.statistics import normal
 from follmer.train.policy import TAILS
 from follmer.train.support import without_isolated
 
@@ -49,8 +48,8 @@ class ResidualLaw:
     def described(self) -> dict[str, dict[str, float]]:
         """Each tail's shape, and the level within the body at which it takes over."""
         return {
-            "lower": {"shape": round(self.lower.shape, 3), "level": float(ndtr(-self.lower.start))},
-            "upper": {"shape": round(self.upper.shape, 3), "level": float(ndtr(self.upper.start))},
+            "lower": {"shape": round(self.lower.shape, 3), "level": float(normal.cdf(-self.lower.start))},
+            "upper": {"shape": round(self.upper.shape, 3), "level": float(normal.cdf(self.upper.start))},
         }
 
 
@@ -64,8 +63,10 @@ def fit_residual_law(
     law = _fit(guess, weights)
     rounded = np.flatnonzero(high - low > 0.05)
     for _ in range(TAILS.imputations if len(rounded) else 0):
-        start, end = (ndtr(law.curve.inverse(side[rounded].clip(-1e30, 1e30))) for side in (low, high))
-        drawn = law.curve(ndtri((start + rng.random(len(rounded)) * (end - start)).clip(1e-9, 1 - 1e-9)))
+        start, end = (normal.cdf(law.curve.inverse(side[rounded].clip(-1e30, 1e30))) for side in (low, high))
+        drawn = law.curve(
+            normal.quantile((start + rng.random(len(rounded)) * (end - start)).clip(1e-9, 1 - 1e-9))
+        )
         guess = guess.copy()
         guess[rounded] = drawn.clip(low[rounded], high[rounded])
         law = _fit(guess, weights)
@@ -86,7 +87,7 @@ def _fit(residuals: np.ndarray, weights: np.ndarray) -> ResidualLaw:
     residuals, weights = residuals[kept][order], weights[kept][order].astype(np.float64)
     rows = weights.sum() ** 2 / (weights**2).sum()
     levels = (weights.cumsum() - weights / 2) / weights.sum()
-    scores = ndtri(levels.clip(1e-9, 1 - 1e-9))
+    scores = normal.quantile(levels.clip(1e-9, 1 - 1e-9))
     centre = np.average(residuals, weights=weights)
     spread = np.sqrt(np.average((residuals - centre) ** 2, weights=weights) * rows / max(rows - 1, 1))
     line = centre + (spread or 1.0) * SCORES
@@ -99,7 +100,8 @@ def _fit(residuals: np.ndarray, weights: np.ndarray) -> ResidualLaw:
     # On a scale where skewed and heavy laws are nearly straight, smoothing hardly biases them.
     middle, width = np.interp(0, scores, residuals), max(np.ptp(np.interp([-1, 1], scores, residuals)), 1e-6)
     straight = np.arcsinh((rough - middle) / width)
-    smooth = gaussian_filter1d(straight, TAILS.bandwidth / (SCORES[1] - SCORES[0]), mode="nearest")
+    window = np.exp(normal.log_density(SCORES[np.abs(SCORES) <= 4 * TAILS.bandwidth] / TAILS.bandwidth))
+    smooth = np.convolve(np.pad(straight, len(window) // 2, "edge"), window / window.sum(), "valid")
     outer = np.maximum(SCORES - upper.start, -lower.start - SCORES) / TAILS.bandwidth
     values = middle + width * np.sinh(smooth + (straight - smooth) * (outer + 0.5).clip(0, 1))
     trust = rows**2 / (rows**2 + TAILS.gaussian_rows**2)
@@ -110,8 +112,8 @@ def _fit(residuals: np.ndarray, weights: np.ndarray) -> ResidualLaw:
 
 def _tail(residuals: np.ndarray, scores: np.ndarray, rows: float) -> Tail:
     beyond = min(TAILS.rows, rows / 5)
-    start = -ndtri(beyond / rows)
-    used = scores[1:] > -ndtri(min(rows / 3, max(beyond, TAILS.shape_rows * rows**0.5)) / rows)
+    start = -float(normal.quantile(beyond / rows))
+    used = scores[1:] > -normal.quantile(min(rows / 3, max(beyond, TAILS.shape_rows * rows**0.5)) / rows)
     middles, gaps = ((scores[1:] + scores[:-1]) / 2)[used], np.diff(scores)[used]
     slopes = np.diff(residuals)[used] / np.maximum(gaps, 1e-12)
     # Each slope is its expectation times a standard exponential. For each shape, find the best scale.

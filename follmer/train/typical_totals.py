@@ -8,7 +8,6 @@ shape is changed just enough for the observed total to be a typical one of the m
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import brentq
 
 from follmer.engine.laws import RowLaws
 from follmer.engine.model import Model
@@ -19,6 +18,8 @@ from follmer.kernels.noise import Stream, stream_keys
 from follmer.train.examples import Examples
 from follmer.train.policy import TAILS
 from follmer.train.tails import SCORES, ResidualLaw, rising
+
+_BISECTIONS = 7
 
 
 def with_typical_totals(
@@ -74,7 +75,8 @@ def _shape_change(
     allowed = np.copysign(max(TAILS.total_errors * error, TAILS.total_share * weights @ np.abs(y)), found)
     if abs(found) <= abs(allowed):
         return 0.0
-    limit = TAILS.shape_changes[int(found < 0)]
-    if (excess(limit) - allowed) * found > 0:
-        return limit
-    return brentq(lambda change: excess(change) - allowed, 0.0, limit, xtol=2e-3)
+    short, past = 0.0, TAILS.shape_changes[int(found < 0)]
+    for _ in range(_BISECTIONS):
+        middle = (short + past) / 2
+        short, past = (middle, past) if (excess(middle) - allowed) * found > 0 else (short, middle)
+    return past

@@ -90,12 +90,15 @@ def score_latents(
     return scores, slopes
 
 
-def body_means(laws: Laws, threads: int | None = None) -> np.ndarray:
-    """The mean given that no point mass is drawn: (replicates, rows). A list's is that of its places."""
-    means = np.empty(laws.shape)
+def body_means(laws: Laws, threads: int | None = None, over: np.ndarray | None = None) -> np.ndarray:
+    """The mean given that no point mass is drawn: (replicates, rows). A list's is that of its places.
+
+    With `over`, one value a row, it is the mean excess over that.
+    """
+    means = np.empty(laws.shape) if over is None else np.array(over, np.float64, order="C")
     # Nodes are at least as close as the knots, so that a jump between two modes is resolved as it is drawn.
     spacings = (laws.knots.values.shape[-1] - 1) * _NODE_REACH / laws.knots.reach
-    rule = _trapezoid(int(np.clip(spacings, _NODES, SPAN)))
+    rule = _trapezoid(int(np.clip(spacings, _NODES if over is None else 2 * _NODES, SPAN)))
 
     def launch(replicate: int, first: int, last: int, start: int, stop: int) -> None:
         AVERAGE(
@@ -104,6 +107,7 @@ def body_means(laws: Laws, threads: int | None = None) -> np.ndarray:
             last,
             *rule,
             len(rule[0]),
+            int(over is not None),
             means[replicate],
             *workspace(laws),
         )

@@ -411,12 +411,15 @@ def average_bodies(
     knots: Floats, knot_count: int, knot_reach: float, knot_stride: int,
     location: Doubles, scale: Doubles, gain: Doubles, gained: int,
     chances: Doubles, edges: Doubles, first: int, last: int,
-    nodes: Floats, weights: Doubles, cell_weights: Doubles, count: int,
+    nodes: Floats, weights: Doubles, cell_weights: Doubles, count: int, excess: int,
     means: Doubles, scratch: Floats, doubles: Doubles,
 ) -> None:  # fmt: skip
-    """Each body's mean, by the trapezoid rule over `count` nodes, which are at most a span."""
+    """Each body's mean, by the trapezoid rule over `count` nodes, which are at most a span.
+
+    With `excess`, `means` starts as a value for each row, and ends as the mean excess over it.
+    """
     values, spare, sums = scratch, at(scratch, SPAN), at(doubles, SPAN)
-    step, least, greatest = rules[STEP] / rules[DIVISOR], rules[LEAST], rules[GREATEST]
+    step, greatest = rules[STEP] / rules[DIVISOR], rules[GREATEST]
     origin = rules[ORIGIN] / rules[DIVISOR]
     for number in range(first, last):
         curve = (at(knots, number * knot_stride), knot_count, knot_reach)
@@ -428,6 +431,7 @@ def average_bodies(
             follow_curve(curve, count, 0, spare, values)
         follow_curve(table, count, 0, spare, values)
         link(row, count, 0, spare, values, spare, doubles)
+        least = within(means[number], rules[LEAST], greatest) if excess else rules[LEAST]
         centre = within(doubles[count // 2], least, greatest)  # so that a constant comes back exactly
         if step:
             # Along a straight piece, rounding adds the change in the sawtooth's integral, −(round(v) − v)²/2.
@@ -449,7 +453,10 @@ def average_bodies(
         s0 = s1 = s2 = s3 = 0.0
         for node in range(0, count, 4):
             s0, s1, s2, s3 = s0 + sums[node], s1 + sums[node + 1], s2 + sums[node + 2], s3 + sums[node + 3]
-        means[number] = within(centre + ((s0 + s1) + (s2 + s3)), least, greatest)
+        mean = (s0 + s1) + (s2 + s3)
+        means[number] = (
+            max(centre - means[number] + mean, 0.0) if excess else within(centre + mean, least, greatest)
+        )
 
 
 def raise_knots(shifts: Floats, rows: int, count: int, reach: float) -> None:
