@@ -186,17 +186,20 @@ def test_a_fit_by_group_covers_new_groups_totals_by_default(tmp_path):
     assert model.totals(table[["x"]], 10).shared is None
 
 
-def test_the_hours_of_a_day_share_a_shock_without_being_told():
-    table = sites(1200, 2)[::2].copy()
-    hours = 24 * table["site"] + table.index % 10
-    table["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h")
-    past = table["site"] % 4 != 1
-    model = FollmerRegressor(max_steps=200, random_state=0, threads=1)
-    model.fit(table.loc[past, ["x", "when"]], table.loc[past, "y"])
-    found = model.totals(table[~past], 1000, by="site")
-    assert table[~past].groupby("site")["y"].sum().between(*found.quantile([0.05, 0.95]).T).mean() >= 0.8
-    draws = model.sample(table[~past], 1000, 0, groups="when")
-    np.testing.assert_allclose(found.draws, draws.reshape(300, 5, 1000).sum(axis=1))
+def test_the_hours_of_a_day_share_a_shock_and_a_forecasts_days_share_its_drift():
+    table = sites(300, 2)
+    table["y"] += 0.1 * np.cumsum(np.random.default_rng(0).normal(size=300))[table["site"]]
+    table["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(24 * table["site"] + table.index % 10, "h")
+    past, future = table[:2000], table[2000:]
+    model = FollmerRegressor(max_steps=200, random_state=0, threads=1).fit(past[["x", "when"]], past["y"])
+    found = model.totals(future, 1000, by="site")
+    assert future.groupby("site")["y"].sum().between(*found.quantile([0.05, 0.95]).T).mean() >= 0.8
+    draws = model.sample(future[:50], 1000, 0, groups="when")
+    np.testing.assert_allclose(found.draws[:5], draws.reshape(5, 10, 1000).sum(axis=1))
+    assert np.corrcoef(found.draws[-2:])[0, 1] > 0.2
+    inside = model.totals(past[500:520], 4000, by="site")
+    assert abs(np.corrcoef(inside.draws)[0, 1]) < 0.05
+    assert inside.draws[0].std() > 1.5 * model.totals(past[500:510], 1000, groups=False).draws.std()
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,18 @@
 
 They are the factors of a Gaussian copula on the rows' normal scores, which leaves each row's own law exact.
 Rows share one shock with their group, and one with their *period*: the day, or the value of a time column
-that holds no dates. What a forecast gains in variance past the training period, all rows share.
+that holds no dates. What a forecast gains in variance past the training period, all rows share. What a
+row gains in another way, as by an unseen category, its group shares.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 
 from follmer.engine.backends import get_reducer
+from follmer.engine.conditioner import Conditioned
 from follmer.engine.laws import RowLaws, is_stochastic
 from follmer.engine.model import Model
 from follmer.engine.options import Options
@@ -92,6 +94,11 @@ def shock(laws: RowLaws, rows: Grouping, counters: Counters, seed: int, target: 
     )
     variances = np.zeros((model.replicates, len(group), _FACTORS))
     variances[..., :3] = np.column_stack([1 - group - period, group, period])
+    if (found := _extrapolated(laws.rows, target)) is not None:
+        added, forecast = found
+        variances *= 1 - added[..., None]
+        factor = np.where(forecast, _FACTORS - 1, rows.groups != ALONE)
+        variances[:, np.arange(len(factor)), factor] += added
 
     own = counters.first_row + np.arange(len(group))
     groups = np.column_stack([own, rows.groups, rows.periods, np.zeros_like(own)])
@@ -115,6 +122,19 @@ def shared_noise(
         own = shock(laws, rows, counters, seed, target, first)
         get_reducer(laws.options).scores(own, draws.start, noise[..., target])
     return noise
+
+
+def _extrapolated(rows: Conditioned, target: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The share of each row's variance that comes from lying outside the training rows, (replicates, rows),
+    and which rows lie outside their period. None if all are inside."""
+    extrapolation = rows.conditioner.extrapolation
+    if rows.terms is None or extrapolation is None or not rows.response.unit[target]:
+        return None
+    inside, widened = (each.location_and_scale(target)[1] for each in (replace(rows, terms=None), rows))
+    forecast = np.zeros(len(rows.features), bool)
+    if (time := extrapolation.time) is not None:
+        forecast = np.isin(rows.features[:, time], [extrapolation.low[time], extrapolation.high[time]])
+    return (1 - np.square(inside / widened)).clip(0), forecast
 
 
 def _by_position(encoder: Encoder, X: Any, given: Any) -> Any:

@@ -24,7 +24,7 @@ class Terms:
     weights: np.ndarray  # float64, like the next two
     deductibles: np.ndarray
     limits: np.ndarray
-    floor: float  # 0 or −∞
+    floor: float  # 0, or −∞ where every deductible is 0 and every limit infinite
 
     def __getitem__(self, rows: slice) -> "Terms":
         return replace(self, **{name: own[rows] for name, own in vars(self).items() if name != "floor"})

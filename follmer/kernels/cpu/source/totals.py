@@ -1,5 +1,7 @@
 """Summing draws across rows as they are made, by `totals_spec.py`, from the steps of `law.py`."""
 
+import math
+
 from llvmlite import ir
 from numba.core import types
 
@@ -30,6 +32,8 @@ from follmer.kernels.cpu.source.lanes import (
 from follmer.kernels.law_spec import PACKED_SLOT
 
 Layer = tuple[float, float, float, float]  # weight, deductible, floor and limit
+_FLAGS = 64  # lanes that an integer has bits for
+_LANE_BITS = LANES.bit_length() - 1
 _SPARSE = 0.6  # the chance of a mass that adds nothing, from which it pays to gather the other draws
 
 
@@ -61,8 +65,13 @@ def _add(high: Doubles, low: Doubles, place: int, term: float) -> None:
 
 @routine
 def _add_span(layer: Layer, count: int, values: Doubles, high: Doubles, low: Doubles) -> None:
-    for draw in range(count):
-        _add(high, low, draw, _term(layer, values[draw]))
+    weight, _, floor, _ = layer
+    if floor == -math.inf:  # there is no deductible or limit
+        for draw in range(count):
+            _add(high, low, draw, weight * values[draw])
+    else:
+        for draw in range(count):
+            _add(high, low, draw, _term(layer, values[draw]))
 
 
 @inlined
@@ -125,14 +134,17 @@ def _add_sparse(
     for start in range(-(first & 3), count, 4 * LANES):
         counters = add_words(lane_numbers(), (first + start) >> 2)
         made = philox(key, splat_word(number), splat_word(number >> 32), counters, splat_word(PACKED_SLOT))
+        others = 0
         for part in range(4):
             word = made[part]
-            others = _unset_lanes(minimum(uniform(word) - before, uniform(word ^ 0xFFFFFFFF) - after) > 0.0)
-            store(spilled, 0, from_bits(word))
-            while others:
-                lane = _lowest_bit(others)
+            store(spilled, part * LANES, from_bits(word))
+            on_mass = minimum(uniform(word) - before, uniform(word ^ 0xFFFFFFFF) - after) > 0.0
+            others |= _unset_lanes(on_mass) << part * LANES % _FLAGS
+            # The end of this loop is hard to predict, so it waits until the flags fill an integer.
+            while others and not (part + 1) * LANES % _FLAGS:
+                lane = part * LANES // _FLAGS * _FLAGS + _lowest_bit(others)
                 others &= others - 1
-                place = start + 4 * lane + part
+                place = start + 4 * (lane & LANES - 1) + (lane >> _LANE_BITS)
                 as_words(words)[pending] = as_words(spilled)[lane]
                 as_words(places)[pending] = place
                 pending += 0 <= place < count
