@@ -169,7 +169,8 @@ def test_correlations_are_recovered_even_from_point_masses(zeros, slack, group, 
     parts = rng.normal(size=(3, 60_000))
     scores = np.sqrt([group, period, 1 - group - period]) @ [parts[0][groups], parts[1][periods], parts[2]]
     u = norm.cdf(scores)
-    found = correlations(np.where(u < zeros, 0, u), np.maximum(u, zeros), np.ones(60_000), groups, periods)
+    limits, weights = (np.where(u < zeros, 0, u), np.maximum(u, zeros)), np.ones(60_000)
+    found = correlations(limits, weights, groups, periods, limits, weights)
     assert found == pytest.approx((group, period), abs=slack)
 
 
@@ -186,20 +187,20 @@ def test_a_fit_by_group_covers_new_groups_totals_by_default(tmp_path):
     assert model.totals(table[["x"]], 10).shared is None
 
 
-def test_the_hours_of_a_day_share_a_shock_and_a_forecasts_days_share_its_drift():
+def test_a_new_days_hours_share_a_shock_and_a_forecasts_days_share_its_drift():
+    """Random folds let the fit learn its own days' levels, so their residuals show almost no correlation."""
     table = sites(300, 2)
-    table["y"] += 0.1 * np.cumsum(np.random.default_rng(0).normal(size=300))[table["site"]]
     table["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(24 * table["site"] + table.index % 10, "h")
-    past, future = table[:2000], table[2000:]
-    model = FollmerRegressor(max_steps=200, random_state=0, threads=1).fit(past[["x", "when"]], past["y"])
-    found = model.totals(future, 1000, by="site")
-    assert future.groupby("site")["y"].sum().between(*found.quantile([0.05, 0.95]).T).mean() >= 0.8
-    draws = model.sample(future[:50], 1000, 0, groups="when")
-    np.testing.assert_allclose(found.draws[:5], draws.reshape(5, 10, 1000).sum(axis=1))
-    assert np.corrcoef(found.draws[-2:])[0, 1] > 0.2
-    inside = model.totals(past[500:520], 4000, by="site")
-    assert abs(np.corrcoef(inside.draws)[0, 1]) < 0.05
-    assert inside.draws[0].std() > 1.5 * model.totals(past[500:510], 1000, groups=False).draws.std()
+    seen, new = table[table["site"] % 3 != 1], table[table["site"] % 3 == 1]
+    model = FollmerRegressor(max_steps=200, random_state=0, threads=1).fit(seen[["x", "when"]], seen["y"])
+    found = model.totals(new, 4000, by="site")
+    assert new.groupby("site")["y"].sum().between(*found.quantile([0.05, 0.95]).T).mean() >= 0.7
+    assert found.draws.std(axis=1).mean() == pytest.approx(np.sqrt(100 * 0.64 + 10 * 0.36), rel=0.25)
+    assert abs(np.corrcoef(found.draws[:2])[0, 1]) < 0.05
+    draws = model.sample(new[:50], 4000, 0, groups="when")
+    np.testing.assert_allclose(found.draws[:5], draws.reshape(5, 10, 4000).sum(axis=1))
+    later = model.totals(table[-20:].assign(when=table["when"] + pd.Timedelta(days=20)), 4000, by="site")
+    assert np.corrcoef(later.draws)[0, 1] > 0.2
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def fit_stages(
     model = balanced(model, examples, data.targets, threads)
     model, laws = with_typical_totals(model, learnt.laws, examples, data.targets[None], threads)
     model.record["tails"] = [law.described() for own in laws for law in own]
-    model = with_shocks(model, learnt.held_out, data)
+    model = with_shocks(model, learnt, data, search.stages.get(LOCATION), settings)
     progress("generator", 1.0)
     if learnt.location is not None:
         model = _extrapolating(model, examples, learnt.location, search.stages[LOCATION], settings)

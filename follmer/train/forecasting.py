@@ -56,7 +56,8 @@ def with_forecasts(
     shares = np.array(FORECAST.origins[1::2] if examples.rows >= FORECAST.many_rows else FORECAST.origins)
     origins = np.unique(times[(shares * (len(times) - 1)).astype(int)])
     pasts = [np.flatnonzero(features[:, time] <= origin) for origin in origins]
-    networks = _refit(task, stage, [rng.permutation(past) for past in pasts], settings)
+    refitted = refit(task, stage, [rng.permutation(past) for past in pasts], settings)
+    networks = [locator(single, task.constants, settings.threads) for single in refitted]
     parts = [
         _forecast_errors(examples, len(found.low), time, past, earlier, locate, rng)
         for past, earlier in zip(pasts, networks, strict=True)
@@ -93,7 +94,7 @@ def with_forecasts(
     )
 
 
-def _refit(task: Task, stage: Stage, pasts: list[np.ndarray], settings: Settings) -> list[Locate]:
+def refit(task: Task, stage: Stage, pasts: list[np.ndarray], settings: Settings) -> list[Ensemble]:
     """One location network for each set of rows, under the regularisation that the fit chose."""
     problem = task.problem(stage.regularisation, quantile_ramps(task.features, stage.regularisation.bins))
     members = task.examples.members([(past, past[:1]) for past in pasts], _PURPOSE)
@@ -102,8 +103,7 @@ def _refit(task: Task, stage: Stage, pasts: list[np.ndarray], settings: Settings
     schedule = Schedule(settings.learning_rate * task.budget.rate, steps, max(steps // 10, 1))
     trained = replay_schedule(problem, members, start, schedule.rounds(), settings)[0]
     network = task.ensemble(trained, problem.ramps).network
-    singles = (Ensemble(network.select(slice(at, at + 1)), 1, problem.ramps) for at in range(len(pasts)))
-    return [locator(single, task.constants, settings.threads) for single in singles]
+    return [Ensemble(network.select(slice(at, at + 1)), 1, problem.ramps) for at in range(len(pasts))]
 
 
 def _forecast_errors(

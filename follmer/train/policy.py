@@ -219,6 +219,8 @@ class ShockPolicy:
 
     evidence: float = 1.645  # standard errors above independence, under which rows stay independent
     most: float = 0.99  # of a score's variance, that can be shared
+    refits: int = 2  # networks that each leave out some periods, to show how a new period's rows err
+    left_out: int = 4  # each leaves out one period in this many, as a fold does rows
     terms: int = 8  # of Mehler's series
     extreme: float = 1e-5  # probabilities are held this far from 0 and 1, so that no outlier decides alone
 

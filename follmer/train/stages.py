@@ -45,6 +45,7 @@ class Learnt:
     ]  # by data set and target; empty where the field learnt the values themselves
     field: Network
     location: Task | None  # what the location network learnt, if there is one
+    located: np.ndarray  # (rows,), bool: the rows of that task
 
 
 def examples_of(data: TrainingSet, seed: int, numbers: Sequence[int] = (0,)) -> Examples:
@@ -118,4 +119,4 @@ def learn_stages(
     field = networks.field(latent.take(taught), np.ascontiguousarray(conditions))
     if ignored is not None:
         field.weights[0][:, ignored - conditions.shape[2]] = 0
-    return Learnt(conditioned, residuals, laws, field, located[0] if located else None)
+    return Learnt(conditioned, residuals, laws, field, located[0] if located else None, used)
