@@ -91,7 +91,7 @@ def _scored(
     scores["coverage"], scores["width"] = _covered(low, high, y[:, None])
     scores["pinball"] = pinball(inner, y, PINBALL_LEVELS)
 
-    tied = (limits[..., 0] < limits[..., 1]).any(axis=0)
+    tied = np.asarray((limits[..., 0] < limits[..., 1]).any(axis=0))
     if stochastic:  # the outcome's rank among the draws is what is uniform
         limits = (count * limits + [0, 1]) / (count + 1)
     pit = randomised(limits, seed, rows.start)

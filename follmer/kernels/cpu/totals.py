@@ -37,7 +37,7 @@ class CpuReducer:
                 *_sum_arguments(terms, sums[:, replicate, :, start:]), *workspace(laws), _spare(shock),
             )  # fmt: skip
 
-        self._in_pieces(launch, *laws.shape, sums.shape[-1], _WIDTH if shock is None else SPAN)
+        self._in_pieces(launch, (*laws.shape, sums.shape[-1]), _WIDTH if shock is None else SPAN)
 
     def add_draws(self, draws: np.ndarray, terms: Terms, sums: np.ndarray) -> None:
         def launch(replicate: int, start: int, stop: int) -> None:
@@ -45,7 +45,7 @@ class CpuReducer:
             into = _sum_arguments(terms, sums[:, replicate, :, start:])
             SUM_DRAWS(own, *_strides(own), len(own), stop - start, *into)
 
-        self._in_pieces(launch, *draws.shape, _WIDTH)
+        self._in_pieces(launch, draws.shape, _WIDTH)
 
     def scores(self, shock: Shock, first_draw: int, out: np.ndarray) -> None:
         order = _by_group(shock)
@@ -57,11 +57,12 @@ class CpuReducer:
                 own, *_strides(own), scratch(4 * SPAN), _spare(shock),
             )  # fmt: skip
 
-        self._in_pieces(launch, *out.shape, SPAN)
+        self._in_pieces(launch, out.shape, SPAN)
 
     def _in_pieces(
-        self, launch: Callable[[int, int, int], None], replicates: int, rows: int, draws: int, widest: int
+        self, launch: Callable[[int, int, int], None], shape: tuple[int, ...], widest: int
     ) -> None:
+        replicates, rows, draws = shape
         threads = 1 if replicates * rows * draws < _SMALL_JOB else self.threads or available_threads()
         shares = max(threads // replicates, 1)
         count = shares * -(-draws // (widest * shares))
