@@ -1,35 +1,47 @@
-"""The README's picture, from the README's example."""
+"""The README's picture, drawn by running the README's example."""
+
+import re
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.datasets import load_diabetes
-from sklearn.model_selection import train_test_split
+from scipy import stats
 
 from bench.common.report import DOCS
-from follmer import FollmerRegressor
 
-if __name__ == "__main__":
-    seen, X, outcomes, y = train_test_split(*load_diabetes(return_X_y=True), test_size=100, random_state=0)
-    model = FollmerRegressor(random_state=0).fit(seen, outcomes)
-    order = np.argsort(model.predict(X))
-    X, y, places = X[order], y[order], np.arange(len(y))
-    low, middle, high = model.predict_quantiles(X, [0.05, 0.5, 0.95]).T
+POLICIES = {"#1b9e77": (0.3, 0.2), "#7570b3": (0.6, 0.5), "#d95f02": (0.9, 0.8)}  # risk and size, by colour
 
-    figure = Figure((10, 3.2), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
-    left.vlines(places, low, high, "#2166ac", alpha=0.3, linewidth=3, label="90% interval")
-    left.plot(places, middle, color="#2166ac", label="median")
-    left.scatter(places, y, 9, "#24292f", label=f"outcome ({((low <= y) & (y <= high)).mean():.0%} inside)")
-    left.set(xlabel="held-out patients, by predicted mean", ylabel="disease progression", xticks=[])
-    values = np.arange(400.0)
-    for row, colour in ((8, "#1b9e77"), (55, "#7570b3"), (95, "#d95f02")):
-        left.vlines(row, low[row], high[row], colour, linewidth=3)
-        mass = np.exp(model.log_prob(X[[row] * len(values)], values))
-        right.fill_between(values[1:], mass[1:], color=colour, alpha=0.45)
-    right.set(
-        xlabel="disease progression", ylabel="probability", yticks=[], ylim=0, title="three of the patients"
+
+def main() -> None:
+    example: dict = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text("utf-8"), re.DOTALL)[0],
+        example,
     )
-    left.legend(frameon=False, loc="upper left")
+    figure = Figure((10, 3), layout="constrained")
+    left, right = figure.subplots(1, 2)
+
+    amounts = np.geomspace(50, 20_000, 100)
+    for colour, (risk, size) in POLICIES.items():
+        fitted = example["model"].exceedance([[risk, size]] * len(amounts), amounts)
+        true = (0.02 + 0.3 * risk**2) * stats.norm.sf(np.log(amounts), 6 + 2 * size, 0.8)
+        left.plot(amounts, fitted, color=colour, label=f"risk {risk}, size {size}")
+        left.plot(amounts, true, color=colour, linestyle=":")
+    left.set(xscale="log", xlabel="amount", ylabel="chance of a larger claim")
+    left.set_title("Three policies: fitted, and true (dotted)")
+    left.legend(frameon=False)
+
+    totals = example["totals"]
+    point = totals.quantile(0.995)[0] / 1e6
+    right.hist(totals.draws[0] / 1e6, 60, color="#2166ac", alpha=0.6)
+    right.axvline(point, color="#24292f", label=f"99.5%: {point:.1f}")
+    right.set(
+        xlabel="total claims, millions", ylabel="scenarios", title="100,000 policies, under the fitted model"
+    )
+    right.legend(frameon=False, loc="upper left")
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "images" / "diabetes.png", dpi=110)
+    figure.savefig(DOCS / "images" / "book.png", dpi=110, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    main()
