@@ -21,11 +21,16 @@ def benchmarks(group: str) -> dict[str, str]:
 
 
 def main(group: str = "", name: str = "", *arguments: str) -> int:
+    if group == "figures":
+        from bench.common.figures import write_figures
+
+        write_figures()
+        return 0
     if group in GROUPS and name in benchmarks(group):
         sys.argv[1:] = arguments
         runpy.run_module(f"bench.{group}.{name}", run_name="__main__", alter_sys=True)
         return 0
-    print("usage: python -m bench GROUP NAME [ARGUMENTS]\n")
+    print("usage: python -m bench GROUP NAME [ARGUMENTS], or python -m bench figures\n")
     for listed in [group] if group in GROUPS else GROUPS:
         for benchmark, summary in benchmarks(listed).items():
             print(f"  {f'{listed} {benchmark}':32} {summary}")

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
 
+from bench.common.figures import pages
 from follmer import FollmerRegressor
 from follmer.cli import main
 from follmer.train.loop import Schedule
@@ -109,3 +110,13 @@ def test_every_link_leads_to_a_file_and_heading(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_figures_are_those_of_the_saved_results():
+    for path, text in pages().items():
+        assert path.read_text("utf-8") == text, "run `python -m bench figures`"
+
+
+def test_the_manual_stays_short():
+    manual = [page.read_text("utf-8") for name, page in PAGES.items() if name != "CHANGELOG.md"]
+    assert sum(len(text.split()) for text in manual) <= 16_000
