@@ -16,11 +16,14 @@ _COMPARED = 1 << 16
 
 
 def best_seconds(run: Callable[[], object]) -> float:
-    best, runs, deadline = math.inf, 0, time.perf_counter() + SECONDS
+    best = math.inf
+    runs = 0
+    deadline = time.perf_counter() + SECONDS
     while runs < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
-        best, runs = min(best, time.perf_counter() - start), runs + 1
+        best = min(best, time.perf_counter() - start)
+        runs = runs + 1
     return best
 
 

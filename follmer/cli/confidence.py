@@ -94,7 +94,8 @@ def confidence(
 ) -> None:
     """Give confidence intervals for new rows, from the replicates that `bootstrap --save` kept."""
     asking.check_paths(output, [path, conditions])
-    options, model = running.options(), load_bootstrap(path)
+    options = running.options()
+    model = load_bootstrap(path)
     rows = read_whole(conditions, encoding, asking.keep or (), model.encoder.used, sheet=sheet)
     asking.check(model.encoder, rows, model.replicates - 1, is_stochastic(model, options))
     answer(model, rows, asking, options, output, quiet)

@@ -16,13 +16,16 @@ from follmer.tables.training import prepare
 from follmer.train.fit import fit_model
 from follmer.train.settings import Settings
 
-_HELD_OUT, _DRAWS, _SHOWN = 110, 20_000, 5
+_HELD_OUT = 110
+_DRAWS = 20_000
+_SHOWN = 5
 _LEVELS = (0.5, 0.8, 0.9, 0.95)
 
 
 def demo(backend: Backend = "auto", threads: Threads = None, seed: Seed = 0, quiet: Quiet = False) -> None:
     """Fit scikit-learn's diabetes data, sample it, and check the draws against held-out patients."""
-    options, seed = Options(backend=backend, threads=threads), sampling.resolve_seed(seed)
+    options = Options(backend=backend, threads=threads)
+    seed = sampling.resolve_seed(seed)
     model, features, outcomes = fit_diabetes(seed, threads, quiet)
     sampling.sample(model, features, 64, seed, options)  # the first call loads or compiles the kernel
     start = time.perf_counter()

@@ -55,7 +55,8 @@ def distill(
 ) -> None:
     """Train a generator that takes one network evaluation a draw. It is a model like any other."""
     check_file_output(output, path, *([] if conditions is None else [conditions]))
-    options, seed = RunOptions(backend=backend, threads=threads).options(), resolve_seed(seed)
+    options = RunOptions(backend=backend, threads=threads).options()
+    seed = resolve_seed(seed)
     if holds_images(path):
         from follmer.cli import images
 

@@ -66,7 +66,8 @@ def effect(
         check_file_output(report, path, conditions)
         if os.path.realpath(report) == os.path.realpath(output):
             raise FollmerError("two outputs have the same path")
-    options, model = running.options(), load_bootstrap(path)
+    options = running.options()
+    model = load_bootstrap(path)
     encoder = model.encoder
     settings = [_settings(encoder, "--set", treated), _settings(encoder, "--versus", versus)]
     rows = read_whole(conditions, encoding, [weight] if weight else [], encoder.used, sheet=sheet)
@@ -75,8 +76,10 @@ def effect(
     found: effects.Estimate
     if along is not None:
         found = curve = effects.partial_dependence(model, rows, along, value, weights, level, options)
-        heading, labels = curve.column, [str(each) for each in curve.values]
-        title, positions = f"The average along {heading}", as_numbers(encoder, heading, curve.values)
+        heading = curve.column
+        labels = [str(each) for each in curve.values]
+        title = f"The average along {heading}"
+        positions = as_numbers(encoder, heading, curve.values)
     else:
         notices = Notices()
         first = with_values(encoder, rows, settings[0], notices)
@@ -91,7 +94,10 @@ def effect(
         label = " versus ".join(
             ", ".join(side or ["as given"]) for side in (treated, versus)[: 1 + bool(versus)]
         )
-        heading, labels, positions, title = "rows", [label], None, "The effect" if versus else "The average"
+        heading = "rows"
+        labels = [label]
+        positions = None
+        title = "The effect" if versus else "The average"
 
     subject = "effect" if versus else "average"
     parts = {

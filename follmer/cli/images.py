@@ -48,7 +48,8 @@ def fit(
     settings: dict[str, Any] = shared | changed(own) | {"checkpoint": checkpoint}
     flow = ImageFlow(**settings, random_state=seed, verbose=terminal.shows_progress(quiet))
     with archive.opened(train) as stored:
-        images, mask = archive.named(stored, training.target[0]), _mask(stored, arrays, arrays.given is None)
+        images = archive.named(stored, training.target[0])
+        mask = _mask(stored, arrays, arrays.given is None)
         others = [name for name in stored if name != training.target[0]]
         given = arrays.given
         if given is None and mask is None:
@@ -70,7 +71,8 @@ def sample(
     path: str, conditions: str, output: str, arrays: Arrays, draws: int, seed: int, options: Options,
     encoding: str, sheet: str | None, quiet: bool,
 ) -> None:  # fmt: skip
-    start, suffix = time.perf_counter(), Path(output).suffix.lower()
+    start = time.perf_counter()
+    suffix = Path(output).suffix.lower()
     if suffix not in (".png", *archive.SUFFIXES):
         raise FollmerError(f"images go to a .npy, .npz or .png file, not to {output}")
     check_file_output(output, path, conditions)

@@ -68,7 +68,8 @@ def _image_info(path: str, as_json: bool) -> None:
     from follmer.images.modelfile import read_parts
 
     with unpacked(path) as (description, arrays):
-        (shared, conditioning), width = read_parts(description, arrays), description["width"]
+        shared, conditioning = read_parts(description, arrays)
+        width = description["width"]
     facts = {
         "kind": shared["kind"],
         "shape": conditioning.shape,
@@ -157,7 +158,8 @@ def describe_layers(network: Network) -> str:
 
 
 def _targets(model: Model) -> list[dict[str, Any]]:
-    response, tails = model.response, model.record.get("tails")
+    response = model.response
+    tails = model.record.get("tails")
     tails = tails if isinstance(tails, list) and len(tails) == model.targets else [{}] * model.targets
     return [
         {

@@ -30,7 +30,8 @@ from follmer.phrases import counted
 from follmer.predictor import Predictor
 from follmer.tables.writer import check_table_output
 
-_TABLE_DRAWS, _IMAGE_DRAWS = 1000, 8
+_TABLE_DRAWS = 1000
+_IMAGE_DRAWS = 8
 
 
 def sample(
@@ -56,7 +57,8 @@ def sample(
 ) -> None:
     """Draw responses for each row of a table, streaming them to a file."""
     start = time.perf_counter()
-    options, of_images = running.options(), os.path.isfile(path) and holds_images(path)
+    options = running.options()
+    of_images = os.path.isfile(path) and holds_images(path)
     usual = _IMAGE_DRAWS if of_images else _TABLE_DRAWS
     draws = draw_count(usual if draws is None else draws)
     if of_images:

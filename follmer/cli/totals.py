@@ -101,7 +101,8 @@ def totals(
     if report is not None:
         write_totals_report(found, report, levels, shortfalls)
     terminal.say(f"{found.outline()} It took {time.perf_counter() - start:.2f} s (seed {found.seed}).", quiet)
-    whole, top = found.combined(), levels.max()
+    whole = found.combined()
+    top = levels.max()
     for name, mean, point in zip(found.names, whole.mean().ravel(), whole.quantile(top).ravel(), strict=True):
         terminal.say(f"All rows' {name}: mean {number(mean)}, {100 * top:.6g}% point {number(point)}.", quiet)
 

@@ -31,7 +31,8 @@ class Builder:
     numbers: Iterator[int] = field(default_factory=count)
 
     def __call__(self, op: str, *operands: Operand, **attributes: Any) -> str:
-        names, name = [self.named(operand) for operand in operands], self.fresh(op)
+        names = [self.named(operand) for operand in operands]
+        name = self.fresh(op)
         self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
         return name
 

@@ -25,7 +25,9 @@ _ROWS, _DRAWS, _MISSES = 48, 32, 2
 
 
 def check_export(path: str | os.PathLike[str], model: Model, options: Options, from_knots: bool) -> None:
-    rng, graph, table = np.random.default_rng(0), OnnxSampler(path, threads=1), table_for(model, options)
+    rng = np.random.default_rng(0)
+    graph = OnnxSampler(path, threads=1)
+    table = table_for(model, options)
     options = Options(backend="cpu") if from_knots else replace(options, backend="cpu", precision="float32")
     columns, encoded = probe_columns(model.encoder, rng)
     noise = rng.standard_normal((1 + len(table), _ROWS, _DRAWS, model.targets), np.float32)
@@ -40,13 +42,15 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options, f
         step_noise=noise[1:][table[:, NOISE_COLUMN] != 0] if adds_noise(table) else None,
     )
 
-    rows, rounding = model.conditioner(encoded, model.response), np.zeros(model.targets)
+    rows = model.conditioner(encoded, model.response)
+    rounding = np.zeros(model.targets)
     for target in np.flatnonzero(model.response.unit).tolist():
         location, scale = rows.location_and_scale(target)
         size = model.response.unit[target] + np.abs(location - model.response.offset[target])
         rounding[target] = ((_LOCATION_ROUNDING * size + 4e-16 * np.abs(location)) / scale).max()
     # The law is monotone, so the slack is applied before the link, and a tie in rounding may fall either way.
-    residuals, (low, high) = model.residuals, np.empty((2, 1, *drawn.shape))
+    residuals = model.residuals
+    low, high = np.empty((2, 1, *drawn.shape))
     slack = TOLERANCE * np.maximum(np.abs(residuals.values), 1) + rounding[:, None]
     for side, out in ((-1, low), (1, high)):
         moved = replace(residuals, values=(residuals.values + side * slack).astype(np.float32))
@@ -54,7 +58,8 @@ def check_export(path: str | os.PathLike[str], model: Model, options: Options, f
         laws.draw(start[None], out, MAX_DRAWS, step_noise=None if from_knots else noise[1:, None])
     if model.relations is not None:  # these are not monotone, and pass one target's slack on to others
         weights = np.abs(model.relations.limits[:, WEIGHTS:]).max(axis=0)
-        middle, spread = (low + high) / 2, high - low + 2 * ((high - low) @ weights)[..., None]
+        middle = (low + high) / 2
+        spread = high - low + 2 * ((high - low) @ weights)[..., None]
         model.relations.enforce(middle)
         low, high = middle - spread, middle + spread
     misses = np.count_nonzero(~((low[0] <= drawn) & (drawn <= high[0])), axis=1)

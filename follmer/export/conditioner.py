@@ -32,13 +32,15 @@ class Rows:
 
     @cached_property
     def outputs(self) -> str:
-        g, conditioner = self.g, self.model.conditioner
+        g = self.g
+        conditioner = self.model.conditioner
         parts = [ensemble_outputs(g, ensemble, self.features) for ensemble in conditioner.ensembles]
         return g("Add", g.join(parts, 1), conditioner.bias)
 
     @cached_property
     def conditions(self) -> str:
-        g, conditioner = self.g, self.model.conditioner
+        g = self.g
+        conditioner = self.model.conditioner
         if not conditioner.summaries:
             return self.features
         summary = g("Sub", g("Slice", self.outputs, [0], [conditioner.summaries], [1]), conditioner.centre)
@@ -60,7 +62,8 @@ class Rows:
 
     def _location_and_scale(self, target: int) -> tuple[str, str]:
         g, model = self.g, self.model
-        offset, unit = model.response.offset[target], model.response.unit[target]
+        offset = model.response.offset[target]
+        unit = model.response.unit[target]
         if not model.conditioner.summaries:
             shape = g.join([g("Shape", self.features, end=1), g.named([1])], 0)
             return g("Expand", offset, shape), g("Expand", unit, shape)
@@ -76,9 +79,12 @@ class Rows:
         return g("Add", g("Mul", mean, unit), offset), g("Mul", scale, unit)
 
     def _gain_and_chances(self, target: int) -> tuple[str | None, list[str]]:
-        g, conditioner = self.g, self.model.conditioner
+        g = self.g
+        conditioner = self.model.conditioner
         counts = [len(support.masses) for support in self.model.response.supports[: target + 1]]
-        first, chances, gain = conditioner.summaries + sum(counts[:-1]), [], None
+        first = conditioner.summaries + sum(counts[:-1])
+        chances = []
+        gain = None
         left = g.named(F64(1))
         for mass in range(counts[-1]):
             logit = self._column(self.outputs, first + mass)
@@ -101,7 +107,8 @@ class Rows:
 def ensemble_outputs(g: Builder, ensemble: Ensemble, inputs: str) -> str:
     """(rows, outputs). Several folds run as one batch of products: (folds, rows, units)."""
     network, ramps, folds = ensemble.network, ensemble.ramps, ensemble.folds
-    plain, values = network.inputs - len(ramps), inputs
+    plain = network.inputs - len(ramps)
+    values = inputs
     for layer, (weight, bias) in enumerate(zip(network.weights, network.biases, strict=True)):
         values, own = (
             (g("Mul", values, g("Sigmoid", values)), weight) if layer else (values, weight[:, :plain])
@@ -118,11 +125,13 @@ def ensemble_outputs(g: Builder, ensemble: Ensemble, inputs: str) -> str:
 
 def _ramp_sums(g: Builder, ensemble: Ensemble, features: str) -> str:
     """The ramps' share of the first layer. Those under a value add whole weights, its own a part."""
-    ramps, (folds, _, units) = ensemble.ramps, ensemble.network.weights[0].shape
+    ramps = ensemble.ramps
+    folds, _, units = ensemble.network.weights[0].shape
     weights = ensemble.network.weights[0][:, -len(ramps) :].swapaxes(0, 1).reshape(len(ramps), -1).astype(F64)
     firsts = np.flatnonzero(np.diff(ramps.columns, prepend=-1))
     spans = np.split(np.arange(len(ramps)), firsts[1:])
-    starts, under = np.full((len(spans), max(map(len, spans))), np.inf, F32), np.empty(weights.shape)
+    starts = np.full((len(spans), max(map(len, spans))), np.inf, F32)
+    under = np.empty(weights.shape)
     for place, span in enumerate(spans):
         starts[place, : len(span)] = ramps.low[span]
         under[span] = weights[span].cumsum(axis=0) - weights[span] - ramps.centre[span] @ weights[span]

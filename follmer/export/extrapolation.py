@@ -28,9 +28,12 @@ class Outside:
 
     def applied(self, location: str, scale: str, target: int) -> tuple[str, str]:
         """One target's μ and s, each (rows, 1) in float64, from those that the held features gave."""
-        g, record, own = self.g, self.record, slice(target, target + 1)
+        g = self.g
+        record = self.record
+        own = slice(target, target + 1)
         variance = g("Mul", scale, scale)
-        locations, variances = [location], [variance]
+        locations = [location]
+        variances = [variance]
         if len(record.low):
             slope, doubt = (part[..., own].reshape(-1, 1) for part in (record.slope, record.slope_variance))
             locations.append(g("MatMul", self._sides, slope))

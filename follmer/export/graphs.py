@@ -25,13 +25,15 @@ def sampler_graph(
     model: Model, table: np.ndarray, fixed: tuple[int, int] | None, loop: bool, from_knots: bool
 ) -> GraphProto:
     """With `fixed` rows and draws, the graph takes encoded features and has no string or free shape."""
-    g, targets = Builder(), model.targets
+    g = Builder()
+    targets = model.targets
     shape = (*(fixed or ("rows", "draws")), targets)
     if fixed:
         encoded = g.input("encoded", np.float32, fixed[0], model.encoder.width)
     else:
         encoded, levels = encoded_with_levels(g, model.encoder)
-    noise, step_noise = g.input("noise", np.float32, *shape), None
+    noise = g.input("noise", np.float32, *shape)
+    step_noise = None
     if noisy := noisy_steps(table):
         step_noise = g("Transpose", g.input("step_noise", np.float32, noisy, *shape), perm=[0, 3, 1, 2])
         step_noise = g("Flatten", step_noise, axis=1)
@@ -79,16 +81,19 @@ def _knots(g: Builder, rows: Rows) -> Table:
         return Table.of(RowLaws.of(model, np.zeros((0, model.encoder.width)), Options(backend="cpu")).knots)
     scores = np.linspace(-KNOT_REACH, KNOT_REACH, count, dtype=np.float32)
     sizes = g.join([g("Shape", rows.features, end=1), g.named([count, 1])], 0)
-    start, hoisted = _by_target(g, g("Expand", scores[:, None], sizes)), _hoist(g, model.field, rows, sizes)
+    start = _by_target(g, g("Expand", scores[:, None], sizes))
+    hoisted = _hoist(g, model.field, rows, sizes)
     final = g("Reshape", _solve(g, model.field, model.solver.table, start, hoisted, None, False), [-1, count])
     return rising_knots(g, g("Sub", final, scores), count, KNOT_REACH)
 
 
 def _responses(g: Builder, rows: Rows, states: str) -> str:
     """From final states that are each target's normal score, (rows, draws, targets)."""
-    model, found = rows.model, []
+    model = rows.model
+    found = []
     for target in range(model.targets):
-        law, scores = rows.marginal(target), g("Gather", states, np.int64(target), axis=2)
+        law = rows.marginal(target)
+        scores = g("Gather", states, np.int64(target), axis=2)
         if model.margins is not None:
             scores = look_up(g, Table.of(model.margins[0, target]), scores)
         found.append(respond(g, law, *choose_masses(g, law, None, scores)))
@@ -103,13 +108,17 @@ def step_graph(model: Model) -> GraphProto:
     One target's point masses are chosen before the flow, from noise that the final state no longer shows.
     Such a model's state therefore stays still, and `samples` reads the row's whole law at it.
     """
-    g, field, shape = Builder(), model.field, ("rows", "draws", model.targets)
+    g = Builder()
+    field = model.field
+    shape = ("rows", "draws", model.targets)
     rows = Rows(g, model, encoded_columns(g, model.encoder))
     z = g.input("z", np.float32, *shape)
     t, sigma = time_input(g, model)
-    sizes, state = g("Shape", z), _by_target(g, z)
+    sizes = g("Shape", z)
+    state = _by_target(g, z)
     time = g("Expand", g("Unsqueeze", g.join([t, sigma], 0), [1]), g("Shape", state, start=1))
-    hoisted, first = _hoist(g, field, rows, sizes), field.weights[0][0, : model.targets + TIME_INPUTS]
+    hoisted = _hoist(g, field, rows, sizes)
+    first = field.weights[0][0, : model.targets + TIME_INPUTS]
     u = _by_row(g, _field(g, field, g.join([state, time], 0), first, hoisted), sizes)
     still = model.targets == 1 and len(model.response.supports[0].masses)
     rate_outputs(g, model, g("Mul", u, np.float32(0)) if still else u, z, t, sigma, shape)
@@ -181,7 +190,8 @@ def _solve(
 
     The state stacks z, m and ones: (3, targets·trajectories). The time enters as the weights of the ones.
     """
-    targets, (_, _, a, b, c, s, p, q) = field.outputs, table.T
+    targets = field.outputs
+    _, _, a, b, c, s, p, q = table.T
     state_weight, time_weight = np.split(field.weights[0][0, : targets + TIME_INPUTS], [targets])
     firsts = np.zeros((len(table), 3 * targets, field.hidden[0]), np.float32)
     firsts[:, :targets], firsts[:, -1] = state_weight, table[:, :TIME_INPUTS] @ time_weight
@@ -204,7 +214,8 @@ def _solve(
 
     def advance_folded(g: Builder, state: str, first: np.ndarray, mix: np.ndarray) -> str:
         """For one target the last layer folds into the mix. At one row, a call's time goes by its nodes."""
-        carry, from_u = mix[:, :3].copy(), mix[:, 3:]
+        carry = mix[:, :3].copy()
+        from_u = mix[:, 3:]
         carry[:, 2:] += from_u * field.biases[-1]
         hidden = _hidden(g, field, state, first, hoisted)
         return g("Gemm", from_u @ field.weights[-1][0].T, hidden, g("MatMul", carry, state), transB=1)

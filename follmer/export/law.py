@@ -109,7 +109,8 @@ def choose_masses(g: Builder, law: Marginal, knots: Table | None, scores: str) -
 
 def respond(g: Builder, law: Marginal, states: str, hits: list[str]) -> str:
     """Steps 3 to 5."""
-    support, residuals = law.support, look_up(g, law.residuals, states)
+    support = law.support
+    residuals = look_up(g, law.residuals, states)
     y = _clip(
         g, g("Add", g("Mul", g.cast(residuals, F64), law.scale), law.location), support.floor, support.ceiling
     )

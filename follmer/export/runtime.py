@@ -17,7 +17,8 @@ from follmer.errors import FollmerError
 from follmer.kernels.cpu.threads import available_threads
 from follmer.tables.state import from_state
 
-METADATA_KEY, METADATA_FORMAT = "follmer", 1
+METADATA_KEY = "follmer"
+METADATA_FORMAT = 1
 _CUDA = "CUDAExecutionProvider"
 # Trajectories in one call: a CPU thread's activations stay in its cache, and a GPU is kept busy.
 _CPU_CHUNK, _CUDA_CHUNK = 2048, 1 << 20
@@ -53,7 +54,8 @@ class OnnxSampler:
             raise FollmerError(f"{path} draws images; run it with an onnxruntime session of your own")
         if device == "cuda":
             self.session = open_session(path, device, threads, capture=bool(metadata["fixed"]))
-        self.targets, self.noisy_steps = len(metadata["targets"]), metadata["noisy_steps"]
+        self.targets = len(metadata["targets"])
+        self.noisy_steps = metadata["noisy_steps"]
         self.chunk = _CUDA_CHUNK if device == "cuda" else _CPU_CHUNK * (threads or available_threads())
         tables = {name: np.array(table, np.float32) for name, table in metadata["category_tables"].items()}
         if not metadata["fixed"]:  # the graph holds the tables, and the encoder only reads the columns
@@ -93,7 +95,8 @@ class OnnxSampler:
             return self.sample_columns(columns, noise=signs * NormalDist().inv_cdf((1 + level) / 2))[..., 0]
         if (at := bisect_left(known["levels"], level - 1e-9)) == len(known["levels"]):
             raise FollmerError(f"the graph's calibration does not reach the level {level:g}")
-        (score,), last = known["scores"][at], known["last_knot"]
+        (score,) = known["scores"][at]
+        last = known["last_knot"]
         ends = self.sample_columns(columns, noise=signs * min(score, last))
         width = np.diff(ends, axis=1)
         rate = np.where(width > 0, width / (2 * last), known["unit"])  # of widening past the last knot
@@ -159,7 +162,8 @@ class OnnxSampler:
         if self.metadata["graph"] == "sampler":
             return self.session.run(["samples"], feed)[0]
         columns = dict(feed)
-        z, step_noise = columns.pop("noise"), iter(columns.pop("step_noise", ()))
+        z = columns.pop("noise")
+        step_noise = iter(columns.pop("step_noise", ()))
         m = np.zeros_like(z)
         for t, _, a, b, c, s, p, q in self.metadata["table"]:
             (u,) = self.session.run(["u"], {**columns, "z": z, "t": np.array(t)})
@@ -172,7 +176,9 @@ class _Bound:
 
     def __init__(self, session: Any, device: str) -> None:
         allocate = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type
-        self.session, self.binding, self.lock = session, session.io_binding(), threading.Lock()
+        self.session = session
+        self.binding = session.io_binding()
+        self.lock = threading.Lock()
         # ONNX Runtime keeps a CUDA graph with the thread that captured it, so one thread makes every call.
         self.thread = ThreadPoolExecutor(1) if device == "cuda" else None
         self.inputs = {port.name: allocate(port.shape, np.float32, device) for port in session.get_inputs()}

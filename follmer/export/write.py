@@ -49,7 +49,8 @@ def export_onnx(
     Of a bootstrap, the fit to the real data is written. `calibration` goes in the metadata.
     """
     fixed = _fixed_shape(graph, form, rows, draws)
-    model, options = model.fitted(), Options(solver, steps, closing_step)
+    model = model.fitted()
+    options = Options(solver, steps, closing_step)
     if graph == "sampler" and model.flow_map is not None and not asks_for_flow(options):
         model = model.few_step
     table = table_for(model, options)
@@ -61,10 +62,8 @@ def export_onnx(
     loop = form == "loop" or (form == "auto" and len(table) > _MAX_WRITTEN_OUT)
     from_knots = not loop and reads_knots(model, options, 1)
     if graph == "step":
-        body, from_knots = (
-            step_graph(model),
-            model.targets == 1 and len(model.response.supports[0].masses) > 0,
-        )
+        body = step_graph(model)
+        from_knots = model.targets == 1 and len(model.response.supports[0].masses) > 0
     else:
         body = sampler_graph(model, table, fixed, loop, from_knots)
         body = with_constant_shapes(body, OPSET) if fixed else body

@@ -9,7 +9,8 @@ from follmer.errors import FollmerError
 
 Shape = tuple[int, int, int]  # height, width, channels
 
-MAX_SIDE, MAX_CHANNELS = 1024, 64
+MAX_SIDE = 1024
+MAX_CHANNELS = 64
 _COLOUR_CHANNELS = 4
 _BLOCK_VALUES = 1 << 22
 

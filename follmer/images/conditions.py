@@ -45,7 +45,8 @@ class Conditioning:
             raise FollmerError(f"this model is conditioned on a {self.kind}, so it takes no mask")
         if self.encoder:
             return self.encoder.encode(_as_table(X))
-        (texts, codes), numbers = _labels(X), {label: number for number, label in enumerate(self.labels)}
+        texts, codes = _labels(X)
+        numbers = {label: number for number, label in enumerate(self.labels)}
         if unknown := [at for at, text in enumerate(texts) if text not in numbers]:
             where = named_rows(np.flatnonzero(codes == unknown[0]))
             raise FollmerError(

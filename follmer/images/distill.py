@@ -21,7 +21,9 @@ from follmer.progress import Progress, silent
 
 # The generator starts as the flow's denoiser at this time. At t = 0 the field would ignore the noise.
 _START_TIME = 0.5
-_STEPS, _PASSES, _PAIR_VALUES = 4000, 8, 1 << 27
+_STEPS = 4000
+_PASSES = 8
+_PAIR_VALUES = 1 << 27
 # Past this error in a pixel, the loss grows linearly. A squared one would blur what it cannot place.
 _QUADRATIC_WITHIN = 0.05
 _RATES = (4e-3, 1e-3)  # for the U-Net, and for the user's own module
@@ -35,7 +37,8 @@ def distill_images(
     if teacher.kind == "image generator":
         raise FollmerError("this model is already a distilled generator")
     settings = replace(settings, learning_rate=_RATES[teacher.width is None])
-    rng, steps = np.random.default_rng([seed, Stream.DISTILLATION]), settings.max_steps or _STEPS
+    rng = np.random.default_rng([seed, Stream.DISTILLATION])
+    steps = settings.max_steps or _STEPS
     count = int(np.clip(steps * settings.batch_size // _PASSES, 64, _PAIR_VALUES // np.prod(teacher.shape)))
     given, picks = _conditions(teacher, X, mask, count, rng)
     noise, states = _pairs(teacher, given, picks, settings, rng, progress)
@@ -48,7 +51,8 @@ def distill_images(
         error = t * z + sigma * field(z, z.new_full((len(z),), t), condition) - wanted
         return (hidden_pixels(condition) * (error**2 + _QUADRATIC_WITHIN**2).sqrt()).mean()
 
-    key, show = int(stream_keys(seed, Stream.DISTILLATION, 0)[0]), partial(progress, "generator")
+    key = int(stream_keys(seed, Stream.DISTILLATION, 0)[0])
+    show = partial(progress, "generator")
     field, _ = train_field(teacher.field, objective, count, steps, settings, key, show)
     solver = Solver("generator", 1, table, teacher.solver.reduced_precision, 0.0)
     generator = replace(teacher, kind="image generator", field=field, solver=solver)
@@ -93,7 +97,8 @@ def _pairs(
 ) -> np.ndarray:
     """Noise, then the flow's last state from it: (2, pairs, height, width, channels), in float16."""
     pairs = np.empty((2, len(picks), *teacher.shape), np.float16)
-    options, keys = Options(backend=settings.backend, precision=settings.precision), np.zeros(1, np.uint64)
+    options = Options(backend=settings.backend, precision=settings.precision)
+    keys = np.zeros(1, np.uint64)
     for start in range(0, len(picks), _PAIRS_AT_ONCE):
         progress("pairs", start / len(picks))
         noise, states = pairs[:, start : start + _PAIRS_AT_ONCE, None]

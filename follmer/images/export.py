@@ -15,7 +15,9 @@ from follmer.images.model import ImageModel
 from follmer.images.sampling import gathered, image_chunks
 from follmer.kernels.sampling_spec import noisy_steps
 
-_ROWS, _DRAWS, _CHECKED_TIME = 4, 2, 0.6
+_ROWS = 4
+_DRAWS = 2
+_CHECKED_TIME = 0.6
 # In the networks' units. An image on the divide between two modes magnifies rounding, so a few may miss.
 _TOLERANCE, _MISSES = 2e-3, 0.05
 
@@ -43,10 +45,12 @@ def export_images(model: ImageModel, path: str | os.PathLike[str], graph: str, o
 
 def _check(path: str, model: ImageModel, graph: str, table: np.ndarray) -> None:
     """A step graph is checked as the denoiser that its `u` makes."""
-    rng, session = np.random.default_rng(0), open_session(path, "cpu", None)
+    rng = np.random.default_rng(0)
+    session = open_session(path, "cpu", None)
     inputs, given = _probe(model, rng)
     shape = (len(given), _DRAWS, *model.outer_shape)
-    noise, step_noise = rng.standard_normal(shape, np.float32), None
+    noise = rng.standard_normal(shape, np.float32)
+    step_noise = None
     if graph == "step":
         table = denoising_table(_CHECKED_TIME)
         inputs["t"] = np.array(_CHECKED_TIME)

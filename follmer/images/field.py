@@ -21,7 +21,8 @@ class Field(nn.Module):
     def forward(self, z: Tensor, t: Tensor, condition: Tensor) -> Tensor:
         """Images here are (batch, height, width, channels)."""
         if condition.ndim > 2:
-            z, condition = z * hidden_pixels(condition), self._channels_first(condition)
+            z = z * hidden_pixels(condition)
+            condition = self._channels_first(condition)
         z = self._channels_first(z)
         u = self.network(z, t, condition)
         if not isinstance(u, Tensor) or u.shape != z.shape:

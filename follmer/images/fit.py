@@ -39,7 +39,9 @@ from follmer.train.settings import Settings
 _PASSES, _STEPS = 30, (2000, 100_000)  # by default, so many passes but within these steps
 _RATES = {"U-Net": 8e-3, "own": 2e-3}  # Muon bears a higher one than AdamW
 _HELD_EXAMPLES = 512
-_ROUND_STEPS, _PATIENCE, _SLACK = 20, 400, 1e-3
+_ROUND_STEPS = 20
+_PATIENCE = 400
+_SLACK = 1e-3
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def fit_images(
     pixels = learn_pixels(images, flat=np.ndim(y) == 3)
     images = np.ma.getdata(images)
     conditioning, given = learn_conditioning(X, mask, images, pixels)
-    key, law = int(stream_keys(seed, Stream.TRAINING, 0)[0]), time_law(settings.objective)
+    key = int(stream_keys(seed, Stream.TRAINING, 0)[0])
+    law = time_law(settings.objective)
     own = settings.field
     network = UNet(conditioning.shape, conditioning.features, settings.width, key) if own is None else own
     model = ImageModel(

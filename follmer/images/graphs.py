@@ -56,7 +56,8 @@ def sampler_graph(model: ImageModel, table: np.ndarray) -> GraphProto:
 def step_graph(model: ImageModel) -> GraphProto:
     """One evaluation at the state `z` and the time `t`. `samples` is `z` itself, on the images' scale."""
     g = Builder()
-    frame, (t, sigma) = _Frame(g, model, "z"), time_input(g, model)
+    frame = _Frame(g, model, "z")
+    t, sigma = time_input(g, model)
     u = g.include(_traced(model), frame.z, g("Expand", t, frame.count), frame.conditions)
     rate_outputs(g, model, g("Reshape", u, frame.sizes), "z", t, sigma, frame.shape)
     frame.output_samples(frame.z)
@@ -69,7 +70,8 @@ class _Frame:
     def __init__(self, g: Builder, model: ImageModel, state: str) -> None:
         self.g, self.model = g, model
         self.shape: tuple[int | str, ...] = ("rows", "draws", *model.outer_shape)
-        by_row, inner = self._conditions(), list(model.conditioning.tensor_shape)
+        by_row = self._conditions()
+        inner = list(model.conditioning.tensor_shape)
         self.sizes = g("Shape", g.input(state, np.float32, *self.shape))
         self.z = g("Reshape", state, [-1, *model.shape])
         self.count = g("Shape", self.z, end=1)
@@ -88,7 +90,8 @@ class _Frame:
 
     def _conditions(self) -> str:
         """As `Conditioning.read` and `tensor`."""
-        g, conditioning = self.g, self.model.conditioning
+        g = self.g
+        conditioning = self.model.conditioning
         if conditioning.encoder:
             return encoded_columns(g, conditioning.encoder)
         if conditioning.kind == "mask":
@@ -98,7 +101,8 @@ class _Frame:
             hidden = g("IsNaN", images)
             values = g("Where", hidden, np.float64(0), _standardised(g, images, self.model.response))
             return g.join([g.cast(values, np.float32), g.cast(g("Not", hidden), np.float32)], 3)
-        labels, count = probe_labels(self.model), conditioning.features
+        labels = probe_labels(self.model)
+        count = conditioning.features
         keys = {"keys_strings" if labels.dtype == object else "keys_int64s": labels.tolist()}
         given = g.input("labels", object if labels.dtype == object else np.int64, "rows")
         found = g(

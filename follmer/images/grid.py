@@ -9,7 +9,8 @@ from follmer.atomic import atomic_write
 from follmer.errors import FollmerError
 from follmer.images.arrays import Shape
 
-_GAP, _GAP_SHADE = 1, 96
+_GAP = 1
+_GAP_SHADE = 96
 _LEAST_SIDE = 48  # a smaller image is enlarged, by a whole factor
 _MOST_PIXELS = 1 << 26
 
@@ -32,7 +33,8 @@ def shades(images: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def write_grid(images: np.ndarray, path: str | os.PathLike[str], zoom: int | None = None) -> None:
     """From (rows, columns, height, width, channels) in uint8 to a PNG file."""
-    zoom, channels = zoom or _zoom(images.shape[2:]), images.shape[4]
+    zoom = zoom or _zoom(images.shape[2:])
+    channels = images.shape[4]
     cells = images.repeat(zoom, axis=2).repeat(zoom, axis=3)
     cells = np.pad(cells, [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)], constant_values=_GAP_SHADE)
     rows, columns, height, width, _ = cells.shape

@@ -73,7 +73,8 @@ def load_image_model(path: str | os.PathLike[str], field: torch.nn.Module | None
     """A file holds no code, so a model of the user's own module needs one like it as `field`."""
     with unpacked(path) as (description, arrays):
         shared, conditioning = read_parts(description, arrays)
-        width, network = description["width"], _network(description["width"], conditioning, field)
+        width = description["width"]
+        network = _network(description["width"], conditioning, field)
         weights = under("field", arrays)
         # An infinity can be meant, as in an attention mask.
         require(not any(np.isnan(array).any() for array in weights.values()), "its weights hold NaN")

@@ -44,7 +44,8 @@ class ImagePredictor:
 
         The result is float64, on the training images' scale. The other arguments are `Predictor.sample`'s.
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         given = model.conditioning.read(X, mask, model.response)
         noise, step_noise = as_noise("noise", noise), as_noise("step_noise", step_noise)
         if noise is not None and noise.ndim > 1 and n_samples == 1:

@@ -48,7 +48,8 @@ class ModuleTrainer:
         self.averaged, self.best = (copy.deepcopy(self.field).eval() for _ in range(2))
         self.optimisers = _optimisers(self.field.network, half_precision)
         self.losses: list[float] = []
-        self.rounds, self.remembered = 0, 0
+        self.rounds = 0
+        self.remembered = 0
         self._resume()
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
@@ -94,7 +95,8 @@ class ModuleTrainer:
                 follower.copy_(buffer)
 
     def _held_loss(self) -> float:
-        held, rng = self.member.held_rows, self._seeded(0)
+        held = self.member.held_rows
+        rng = self._seeded(0)
         parts = np.split(held, range(self.batch, len(held), self.batch))
         with torch.no_grad(), mixed_precision(self.device, self.half_precision):
             return float(sum(self.objective(self.averaged, rows, rng) * len(rows) for rows in parts)) / len(

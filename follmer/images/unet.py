@@ -30,7 +30,9 @@ class Dense(nn.Module):
         gain: float = 1.0,
     ) -> None:
         super().__init__()
-        self.side, self.stride, terms = side, stride, inputs * max(side, 1) ** 2
+        self.side = side
+        self.stride = stride
+        terms = inputs * max(side, 1) ** 2
         self.weight = nn.Parameter(torch.randn(outputs, terms, generator=rng) * gain / math.sqrt(terms))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
@@ -41,7 +43,8 @@ class Dense(nn.Module):
         margin = (self.side - 1) // 2
         if self.stride > 1 and min(x.shape[2:]) < self.side:
             # On so thin an image, oneDNN's own padding lets stale memory into the bfloat16 weight gradient.
-            x, margin = functional.pad(x, (margin,) * 4), 0
+            x = functional.pad(x, (margin,) * 4)
+            margin = 0
         return functional.conv2d(x, filters, self.bias, self.stride, margin)
 
 
@@ -51,7 +54,8 @@ class Block(nn.Module):
     def __init__(self, width: int, context: int, rng: torch.Generator) -> None:
         super().__init__()
         self.first, self.second = Dense(width, width, rng, 3, gain=1.4), Dense(width, width, rng, 3, gain=0)
-        self.width, self.modulation = width, Dense(context, 2 * width, rng, gain=0.3)
+        self.width = width
+        self.modulation = Dense(context, 2 * width, rng, gain=0.3)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
         scale, shift = self.modulation(context)[..., None, None].chunk(2, dim=1)
@@ -65,12 +69,14 @@ class UNet(nn.Module):
 
     def __init__(self, shape: tuple[int, int, int], features: int, width: int, seed: int = 0) -> None:
         super().__init__()
-        rng, (height, breadth, channels) = torch.Generator().manual_seed(seed), shape
+        rng = torch.Generator().manual_seed(seed)
+        height, breadth, channels = shape
         self.patch = patch = 2 if min(height, breadth) >= _PATCHED_SIDE else 1
         self.padding = (0, -breadth % patch, 0, -height % patch)
         grid = math.ceil(height / patch), math.ceil(breadth / patch)
         levels = 1 + max(0, math.ceil(math.log2(max(grid) / _COARSEST_SIDE)))
-        widths, context = [width * min(2**level, _WIDEST) for level in range(levels)], _WIDEST * width
+        widths = [width * min(2**level, _WIDEST) for level in range(levels)]
+        context = _WIDEST * width
 
         self.time = Dense(2 * _FREQUENCIES, context, rng)
         self.vector = Dense(features, context, rng, gain=min(2, math.sqrt(features))) if features else None

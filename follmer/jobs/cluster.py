@@ -105,13 +105,16 @@ class Cluster:
     ) -> Iterator[tuple[Any, Any]]:
         from distributed import as_completed
 
-        name, numbers, waiting = f"{work.__name__.strip('_')}-{uuid.uuid4().hex}", count(), iter(items)
+        name = f"{work.__name__.strip('_')}-{uuid.uuid4().hex}"
+        numbers = count()
+        waiting = iter(items)
         # As a task's input, it stays with the scheduler, so it outlives any worker and goes with the client.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             sent = self.client.submit(pickle.loads, pickle.dumps(shared), key=f"shared-{name}")
         flying: dict[Any, Any] = {}
-        finished, task = as_completed(loop=self.client.loop), partial(_run_task, __version__, work)
+        finished = as_completed(loop=self.client.loop)
+        task = partial(_run_task, __version__, work)
         try:
             for results in count():
                 if not results % _RECOUNT_EVERY:

@@ -12,7 +12,8 @@ from follmer.errors import FollmerError
 from follmer.tables.dataset import UNFINISHED
 from follmer.tables.writer import SUFFIXES
 
-_RECORD, _SUCCESS = "_follmer.json", "_SUCCESS"
+_RECORD = "_follmer.json"
+_SUCCESS = "_SUCCESS"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ def draw_in_parts(
     Each part is its row, the number of its first draw, and (draws, targets) from there on.
     """
     members = [model.select(replicate) for replicate in range(model.replicates)]
-    keys, size = stream_keys(seed, Stream.SAMPLING, range(model.replicates)), max(1, values // model.targets)
+    keys = stream_keys(seed, Stream.SAMPLING, range(model.replicates))
+    size = max(1, values // model.targets)
     for row in filter(len, rows):
         for replicate, member in enumerate(members):
             laws = RowLaws.of(member, row.features, options)

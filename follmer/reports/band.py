@@ -39,7 +39,9 @@ def sweep(encoder: Encoder, rows: object, along: str | None) -> Sweep:
         raise FollmerError(
             f"the report plots along a numeric feature, and those are: {listed(names) or 'none'}"
         )
-    place, numbers, features = names.index(name), encoder.raw(rows)[0], encoder.encode(rows, Notices())
+    place = names.index(name)
+    numbers = encoder.raw(rows)[0]
+    features = encoder.encode(rows, Notices())
     known = numbers[np.abs(numbers[:, place]) < ABSURD, place]
     if not len(known) or known.min() == known.max():
         raise FollmerError(f"the report needs rows that differ in {name!r}, to plot along it")
@@ -62,12 +64,14 @@ def write_band_report(
     options: Options,
     draws: int = PAPER_DRAWS,
 ) -> None:
-    name, x = along.column.name, along.values
+    name = along.column.name
+    x = along.values
     each, whole = (
         confidence(model, along.features, level, kind, quantile, options, draws)
         for kind in ("auto" if method == "band" else method, "band")
     )
-    subject, share = "mean" if quantile is None else f"{quantile:g} quantile", f"{100 * level:g}%"
+    subject = "mean" if quantile is None else f"{quantile:g} quantile"
+    share = f"{100 * level:g}%"
     unit = " (epoch seconds)" * (along.column.kind == "date")
     figures = [
         svg.chart(

@@ -35,11 +35,13 @@ def write_effect_report(
         own = np.stack([found.estimate, found.standard_error, found.lower, found.upper])[..., target]
         if positions is not None and len(positions) > 2:
             order = np.argsort(positions)
-            x, (estimate, _, lower, upper) = positions[order], own[:, order]
+            x = positions[order]
+            estimate, _, lower, upper = own[:, order]
             marks = [svg.band(x, lower, upper, label=interval), svg.line(x, estimate, svg.INK, "estimate")]
             chart = svg.chart(marks, "", x_label, name, size=(940, 420))
         else:
-            x, (estimate, _, lower, upper) = np.arange(1, len(labels) + 1), own
+            x = np.arange(1, len(labels) + 1)
+            estimate, _, lower, upper = own
             marks = [
                 svg.bars(x, lower, upper, label=interval, opacity=0.35),
                 svg.points(x, estimate, label="estimate", radius=3),

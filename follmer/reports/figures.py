@@ -15,7 +15,9 @@ from follmer.statistics.probabilities import cdf
 
 _CURVE, _THIRD, _WIDE = (480, 260), (320, 240), (976, 340)  # in pixels, on a page 976 wide
 _DRAWS = 2000
-_LAWS, _MOST_MASSES, _MOST_STAGES = 6, 60, 6
+_LAWS = 6
+_MOST_MASSES = 60
+_MOST_STAGES = 6
 
 
 def shown_draws(evaluation: Evaluation, model: Model, targets: int) -> np.ndarray:
@@ -77,7 +79,8 @@ def pit_histogram(evaluation: Evaluation, target: int) -> str:
 
 def intervals_against_outcomes(evaluation: Evaluation, target: int, draws: np.ndarray) -> str:
     order = np.argsort(draws[:, target].mean(axis=1))
-    y, place = evaluation.shown_y[order, target], np.arange(1, len(order) + 1)
+    y = evaluation.shown_y[order, target]
+    place = np.arange(1, len(order) + 1)
     low, lower, upper, high = order_statistics(draws[order], np.array([0.05, 0.25, 0.75, 0.95]))[
         ..., target
     ].T
@@ -118,7 +121,8 @@ def conditional_laws(evaluation: Evaluation, model: Model, target: int, draws: n
 
 
 def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.ndarray) -> str:
-    response, outcome = model.response, evaluation.shown_y[row, target]
+    response = model.response
+    outcome = evaluation.shown_y[row, target]
     exact = model.targets == 1 and not is_stochastic(model, evaluation.options)
 
     def below(values: np.ndarray) -> np.ndarray:
@@ -136,11 +140,9 @@ def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.
     if whole and high - low <= _MOST_MASSES:
         values = np.arange(np.floor(low) - 2, high + 2)
         heights = np.diff(below(values))
-        marks, y_label, span = (
-            [bars(values[1:], 0, heights)],
-            "probability",
-            (values[1] - 0.5, values[-1] + 0.5),
-        )
+        marks = [bars(values[1:], 0, heights)]
+        y_label = "probability"
+        span = (values[1] - 0.5, values[-1] + 0.5)
     else:
         span = padded(low, high)
         special = [*point_masses(support), *support.values, response.lower[target], response.upper[target]]
@@ -156,8 +158,10 @@ def _law(evaluation: Evaluation, model: Model, target: int, row: int, draws: np.
             edges = grid_values(support, grid_places(support, edges)[1] + 0.5)
         edges = np.unique(edges)
         spread_out = below(edges) - (masses * (atoms <= edges[:, None])).sum(axis=1)
-        middles, heights = (edges[1:] + edges[:-1]) / 2, (np.diff(spread_out) / np.diff(edges)).clip(0)
-        marks, y_label = [band(middles, 0, heights), line(middles, heights)], "density"
+        middles = (edges[1:] + edges[:-1]) / 2
+        heights = (np.diff(spread_out) / np.diff(edges)).clip(0)
+        marks = [band(middles, 0, heights), line(middles, heights)]
+        y_label = "density"
         marks += _point_masses(atoms, masses, heights.max(initial=0) or 1.0)
     top = 1.08 * (heights.max(initial=0) or 1.0)
     marks.append(line(outcome, [0, top], ORANGE, "outcome", dashed=True))
@@ -178,7 +182,8 @@ def _point_masses(atoms: np.ndarray, masses: np.ndarray, full_height: float) -> 
     seen = masses >= 0.005
     if not seen.any():
         return []
-    atoms, masses = atoms[seen], masses[seen]
+    atoms = atoms[seen]
+    masses = masses[seen]
     label = f"{masses[0]:.0%} at {atoms[0]:g}" if len(atoms) == 1 else f"{masses.sum():.0%} in point masses"
     stems = [line(atom, [0, mass * full_height], GREEN) for atom, mass in zip(atoms, masses, strict=True)]
     return [*stems, points(atoms, masses * full_height, GREEN, label, 4)]
@@ -186,7 +191,8 @@ def _point_masses(atoms: np.ndarray, masses: np.ndarray, full_height: float) -> 
 
 def training_curves(record: dict[str, Any]) -> list[str]:
     """The record comes from a file, so whatever is not a list of (step, loss) pairs is passed over."""
-    curves, charts = record.get("curves"), []
+    curves = record.get("curves")
+    charts = []
     for stage, curve in list(curves.items())[:_MOST_STAGES] if isinstance(curves, dict) else ():
         try:
             steps, losses = np.array(curve, np.float64).T

@@ -54,7 +54,8 @@ def document(title: str, parts: Iterable[str]) -> str:
 
 
 def _sections(evaluation: Evaluation, model: Model) -> Iterator[str]:
-    summary, left_out = evaluation.summary(), evaluation.rows_without_target
+    summary = evaluation.summary()
+    left_out = evaluation.rows_without_target
     note = f" Left out {counted(left_out, 'row')} with no target." if left_out else ""
     yield tag("p", f"{counted(evaluation.rows, 'row')}, scored by follmer {__version__}.{note}")
     yield tag("h2", "What is off")

@@ -46,7 +46,8 @@ def find_copies(numbers: np.ndarray, levels: list[np.ndarray], targets: np.ndarr
     if not any(spread < np.inf for _, spread in scales):
         return None  # a constant has nothing to leak
     table = _Table(list(numbers.T), levels, responses)
-    best, fewest = None, len(targets) * (1 - POLICY.least_share) - 1
+    best = None
+    fewest = len(targets) * (1 - POLICY.least_share) - 1
     for tolerance in ((0.0, 0.0), *POLICY.tolerances * (len(targets) <= POLICY.near_rows)):
         first = table.first_alike(tolerance)
         if _distinct(first) >= fewest:
@@ -133,7 +134,8 @@ def _stand_apart(first: np.ndarray, table: _Table, tolerance: tuple[float, float
 
 def _beyond_chance(first: np.ndarray, table: _Table, tolerance: tuple[float, float]) -> np.ndarray:
     """`first`, less the ties that independent rows would also show."""
-    rows, every_row = _kept(first), np.arange(len(first))
+    rows = _kept(first)
+    every_row = np.arange(len(first))
     copies = np.bincount(first)[rows]
     if any(tolerance) and copies.max() > POLICY.crowd * np.median(copies):
         return every_row

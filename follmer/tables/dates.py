@@ -35,9 +35,11 @@ EITHER_FIRST = r"^\d\d?[-/]\d\d?[-/]"
 def _iso_date(text: str, day_first: bool) -> str:
     first, second, third = re.findall(r"\d+|[A-Za-z]+", text)
     if first.isalpha():
-        pattern, first = "%b %d", first[:3]
+        pattern = "%b %d"
+        first = first[:3]
     elif second.isalpha():
-        pattern, second = "%d %b", second[:3]
+        pattern = "%d %b"
+        second = second[:3]
     elif len(first) == 4:
         pattern, first, second, third = "%m %d", second, third, first
     else:
@@ -77,7 +79,8 @@ def epoch_seconds(text: str, day_first: bool) -> float | None:
     text = _first_day(text) if re.match(PERIOD, text) else text
     if parts := re.match(DATE_LIKE, text):
         with suppress(ValueError):
-            date, time = _iso_date(parts["date"], day_first), _iso_time(parts["time"] or "0:00")
+            date = _iso_date(parts["date"], day_first)
+            time = _iso_time(parts["time"] or "0:00")
             moment = datetime.fromisoformat(f"{date}T{time}")
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return None

@@ -67,7 +67,8 @@ class Categorical:
 
     def rows_for(self, labels: Sequence[str]) -> np.ndarray:
         """The table row of each label. One that matches no level exactly may differ in case and spacing."""
-        exact, unseen = self._exact, len(self.levels)
+        exact = self._exact
+        unseen = len(self.levels)
         rows = [
             exact[text] if text in exact else self._loose.get(cells.label_key(text).casefold(), unseen)
             for text in labels
@@ -155,7 +156,8 @@ def _note_odd_values(column: Numeric, values: np.ndarray, notices: Notices, firs
     low, high = _ordinary_range(column)
     values = values.astype(np.float64, copy=False)
     rows = np.flatnonzero(~((values >= low) & (values <= high)))
-    missing, absurd = np.isnan(values[rows]), np.abs(values[rows]) >= ABSURD
+    missing = np.isnan(values[rows])
+    absurd = np.abs(values[rows]) >= ABSURD
     for note, picked in (
         (notices.far, ~missing & ~absurd),
         (notices.missing, missing & (not column.flag_missing)),
@@ -250,7 +252,8 @@ class Encoder:
 
         A category that matches a level is spelt as that level. With `warn`, the others get a notice.
         """
-        frame, notices = as_frame(data), Notices()
+        frame = as_frame(data)
+        notices = Notices()
         positions = iter(self._positions(frame))
         numbers = np.empty((frame.rows, len(self.numeric)))
         for at, numeric in enumerate(self.numeric):

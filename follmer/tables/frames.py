@@ -61,7 +61,8 @@ class Frame:
 
     def coded(self, position: int) -> tuple[Column, np.ndarray | None]:
         """For a categorical type, its values and each row's code. For another, the column and None."""
-        source, name = self.source(position), self.names[position].strip()
+        source = self.source(position)
+        name = self.names[position].strip()
         if _is(source, "pandas", "Categorical"):
             return Column(name, _category_texts(source)), source.codes
         return Column(name, _plain_values(source, name)[0]), None
@@ -147,7 +148,8 @@ def _frame(data: Any, stem: str, allow_flat: bool) -> Frame:
         first = next(iter(indexes), "")
         for name, index in indexes.items():
             check_same_order(indexes[first], index, first, name)
-        names, rows = tuple(map(str, data)), len(columns[0])
+        names = tuple(map(str, data))
+        rows = len(columns[0])
         integers = frozenset(name for name in data if isinstance(name, int))
         return Frame(
             names, rows, True, columns.__getitem__, integer_labels=integers, index=indexes.get(first)
@@ -270,7 +272,9 @@ def _arrow_values(source: Any, name: str) -> tuple[Any, bool]:
 
     from follmer.tables.arrow import to_numpy, whole
 
-    array, declared, types = whole(source), pa.types.is_dictionary(source.type), pa.types
+    array = whole(source)
+    declared = pa.types.is_dictionary(source.type)
+    types = pa.types
     if types.is_large_string(array.type):
         return array, declared
     if types.is_date(array.type):

@@ -19,7 +19,8 @@ _SAMPLE = 50_000
 # A value is far outside once it passes the range by a share of it, and by a multiple of the room that the
 # outermost values take up, so that a long tail's next record is not. A time may pass it by more.
 _FAR_SHARE, _FAR_TIME_SHARE = 0.1, 0.4
-_FAR_TAILS, _TAIL_ROWS = 2.0, 10
+_FAR_TAILS = 2.0
+_TAIL_ROWS = 10
 _FEW_ROWS = 20  # so few values can all differ by chance
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|(row|record|serial)[\W_]?(id|no|num|number)?"
@@ -46,7 +47,8 @@ def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
         sample = values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)]
     ordered = np.sort(sample)
     tail = min(max(len(ordered) // 10, 5), len(ordered) // 4)
-    median, scale = ordered[len(ordered) // 2], (ordered[-1 - tail] - ordered[tail]) / 2
+    median = ordered[len(ordered) // 2]
+    scale = (ordered[-1 - tail] - ordered[tail]) / 2
     if scale <= 1e-15 * abs(median):  # sparse or binary: the typical departure from the usual value
         departures = np.sort(np.abs(values[values != median] - median))
         scale = departures[(len(departures) - 1) // 2]
@@ -127,7 +129,8 @@ def learn_categorical(
     order = sorted(np.flatnonzero(counts).tolist(), key=lambda code: (-counts[code], labels[code]))
     rank = np.zeros(len(labels), np.int64)
     rank[order] = np.arange(len(order))
-    levels, counts = rank[codes], counts[order]
+    levels = rank[codes]
+    counts = counts[order]
     indicators = min(len(order), ONE_HOT_LEVELS if target_means else ONE_HOT_LEVELS_ALONE)
     table = np.eye(len(order) + 1, indicators, dtype=np.float32)
     held_out = np.empty((len(codes), 0), np.float32)

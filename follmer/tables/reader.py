@@ -223,7 +223,8 @@ def _parquet(path: str) -> Source:
     from follmer.tables.dataset import is_index, open_file
 
     with open_file(path) as file:
-        schema, rows = file.schema_arrow, file.metadata.num_rows
+        schema = file.schema_arrow
+        rows = file.metadata.num_rows
     wanted = [at for at, name in enumerate(schema.names) if not is_index(name)]
 
     def columns(size: int) -> Iterator[list[pa.Array]]:

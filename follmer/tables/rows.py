@@ -50,7 +50,8 @@ def holds_rows(cells: Sequence[str], separator: str) -> bool:
     for at, cell in enumerate(cells):
         if cell.count(separator) >= 4:  # an address of two or three lines can fit by chance
             first, *others = LINE_END.split(cell)
-            whole, between = len(cells) - 1, [line.count(separator) for line in others[:-1] if line]
+            whole = len(cells) - 1
+            between = [line.count(separator) for line in others[:-1] if line]
             ends_fit = others and (first.count(separator), others[-1].count(separator)) == (whole - at, at)
             if ends_fit and 2 * between.count(whole) >= len(between):
                 return True

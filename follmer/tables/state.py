@@ -86,7 +86,8 @@ def _texts(entry: Any, key: str, limit: int) -> tuple[str, ...]:
 
 def _numeric(entry: Any) -> Numeric:
     kind, centre = _field(entry, "kind", str), _field(entry, "centre", float, int)
-    spread, periods = _field(entry, "spread", float, int, type(None)), _items(entry, "periods", len(CYCLES))
+    spread = _field(entry, "spread", float, int, type(None))
+    periods = _items(entry, "periods", len(CYCLES))
     _require(kind in get_args(Kind), "kind")
     _require(abs(centre) <= ABSURD, "centre")
     _require(spread is None or 0 < spread <= 2 * ABSURD, "spread")

@@ -186,7 +186,8 @@ def _booleans(column: Column) -> np.ndarray:
 def _may_start_with_years(cells: pa.Array) -> bool:
     """As in 24-01-31: the last pair could always be a day, and takes more values than the first."""
     texts = cells.filter(from_numpy(matches(cells, dates.SHORT))).unique().to_pylist()
-    firsts, lasts = {text[:2] for text in texts}, {text[6:8] for text in texts}
+    firsts = {text[:2] for text in texts}
+    lasts = {text[6:8] for text in texts}
     return len(lasts) > len(firsts) and min(lasts) >= "01" and max(lasts) <= "31"
 
 

@@ -78,7 +78,8 @@ def prepare(
     if exposure is not None:
         exposed, used = exposed_rows(frame, exposure, targets, used, notices)
     rows = slice(None) if used.all() else np.flatnonzero(used)
-    targets, weights = targets[rows], None if weights is None else weights[rows]
+    targets = targets[rows]
+    weights = None if weights is None else weights[rows]
     grouping = groups
     by_name = isinstance(groups, str | int) or (
         groups is not None and as_frame(groups, allow_flat=True).named
@@ -164,7 +165,8 @@ def _feature_numbers(column: Column, kind: Kind) -> np.ndarray:
 
 def _check_no_total(frame: Frame, targets: np.ndarray) -> None:
     """A spreadsheet's last row often adds up the others, and would pass for a wild response."""
-    last, others = targets[-1], np.nan_to_num(targets[:-1])
+    last = targets[-1]
+    others = np.nan_to_num(targets[:-1])
     adds_up = np.isclose(last, others.sum(axis=0), rtol=1e-5, atol=0) & (np.count_nonzero(others, axis=0) > 1)
     if not adds_up.any():
         return
@@ -188,8 +190,10 @@ def _fit(
 ) -> tuple[Encoder, np.ndarray, list[np.ndarray]]:
     """The encoder, the features, and each categorical column's levels."""
     numeric: list[Numeric] = []
-    categories, odd = [], Notices()
-    empty, exposed = [], None
+    categories = []
+    odd = Notices()
+    empty = []
+    exposed = None
     numbers = np.empty((len(targets), len(frame.names)), order="F")  # columns never filled cost no memory
     for position in range(len(frame.names)):
         column = frame.column(position)

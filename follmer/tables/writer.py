@@ -130,7 +130,8 @@ class Output:
         self, draws: np.ndarray, target_names: Sequence[str], kept: pa.Table | None, first_draw: int = 0
     ) -> None:
         rows, count, targets = draws.shape
-        flat, step = draws.reshape(rows * count, targets), PIECE_CELLS // (targets + 3)
+        flat = draws.reshape(rows * count, targets)
+        step = PIECE_CELLS // (targets + 3)
         carried = [(name, whole(column)) for name, column in named_columns(kept)]
         for start in range(0, max(len(flat), 1), step):
             piece = flat[start : start + step]
