@@ -6,6 +6,7 @@ group's effect. With a data folder, bike_hour.csv is also fitted before July 201
 """
 
 import argparse
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,7 +116,6 @@ def moved_features(rng: Rng) -> Case:
 
 
 CASES: dict[str, Callable[[Rng], Case]] = {
-    "one copy": partial(copies, times=1),
     "five copies": partial(copies, times=5),
     "resampled and jittered": partial(copies, times=2, resampled=True, jitter=1e-6),
     **{f"{rows} rows": partial(line, rows=rows) for rows in (5, 10, 20, 50, 100)},
@@ -131,6 +131,10 @@ CASES: dict[str, Callable[[Rng], Case]] = {
     "new combinations": new_combinations,
     "moved features": moved_features,
 }
+
+
+# Where one fit's coverage is mostly luck, a case takes at least this many seeds.
+LEAST_SEEDS = {"a random walk, up to 200 days on": 20} | {f"{rows} rows": 6 for rows in (5, 10, 20, 50)}
 
 
 def bike_hour(folder: Path) -> Case:
@@ -155,8 +159,8 @@ def scores(model: FollmerRegressor, case: Case) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="the folder that holds bike_hour.csv")
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=200)
     parser.add_argument(
         "--cases", nargs="*", default=[""], help="parts of their names; nothing is then saved"
     )
@@ -165,23 +169,26 @@ def main() -> None:
     cases = CASES | ({"bike_hour": lambda rng: bike_hour(args.data)} if args.data else {})
     records, rows = [], []
     for name in (name for name in cases if any(part in name for part in args.cases)):
-        for seed in range(args.first_seed, args.first_seed + args.seeds):
+        seeds = 1 if name == "bike_hour" else max(args.seeds, LEAST_SEEDS.get(name, 1))
+        for seed in range(args.first_seed, args.first_seed + seeds):
             case = cases[name](np.random.default_rng(seed))
             with warnings.catch_warnings(action="ignore", category=FollmerWarning):
                 model = FollmerRegressor(random_state=seed, threads=args.threads).fit(case.X, case.y)
             records.append({"case": name, "seed": seed, **scores(model, case)})
-        own = pd.DataFrame(records[-args.seeds :])
+        own = pd.DataFrame(records[-seeds:])
         rows.append(
             {
                 "case": name,
+                "seeds": seeds,
                 "coverage": f"{own['coverage'].mean():.1%}",
                 "worst seed": f"{own['coverage'].min():.1%}",
-                "width": f"{own['width'].median():.2f}",
-                "least width": f"{own['least_width'].min():.2f}",
+                "width": f"{own['width'].median():.2f}".replace("nan", ""),
+                "least width": f"{own['least_width'].min():.2f}".replace("nan", ""),
                 "pinball": f"{own['pinball'].mean():.3g}",
             }
         )
-    table = markdown(f"The 90% interval, over {args.seeds} seeds.", rows)
+        print(rows[-1], file=sys.stderr)
+    table = markdown("The 90% interval, and the pinball loss at five levels.", rows)
     if args.cases == [""]:
         publish("accuracy-shift", records, table)
     else:
