@@ -159,7 +159,7 @@ def scores(model: FollmerRegressor, case: Case) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="the folder that holds bike_hour.csv")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--first-seed", type=int, default=200)
     parser.add_argument(
         "--cases", nargs="*", default=[""], help="parts of their names; nothing is then saved"

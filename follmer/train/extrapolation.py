@@ -129,10 +129,10 @@ def _unseen(
             continue
         places.append(place.start + int(marks[0]))
         values.append(column.table[-1, marks[0]])
-        # Levels too rare for an indicator are told apart by their count, which is the mark.
-        kinds = sample[:, place.start : places[-1] + 1 if marks[0] else place.stop]
-        _, kind, rows = np.unique(kinds @ rng.random(kinds.shape[1]), return_inverse=True, return_counts=True)
-        shown = sample[rng.choice(len(sample), count, p=1 / rows[kind] / len(rows))]
+        # Levels too rare for an indicator are pooled by their count, which is the mark.
+        width = marks[0] + 1 if marks[0] else column.table.shape[1]
+        chances = _level_shares(column.table[:-1, :width], sample[:, place][:, :width], rng)
+        shown = sample[rng.choice(len(sample), count, p=chances)]
         hidden = shown.copy()
         hidden[:, place] = column.table[-1]
         (location, scale), (guess, guessed_scale) = locate(shown), locate(hidden)
@@ -142,3 +142,11 @@ def _unseen(
         between = ((location - guess) ** 2).mean(axis=0) * few
         variances.append(between + np.maximum((scale**2 - guessed_scale**2).mean(axis=0), 0))
     return places, values, variances
+
+
+def _level_shares(levels: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Weights for encoded rows under which every level counts alike. Several levels may share an encoding."""
+    keys = (np.concatenate([levels, rows]) * rng.random(rows.shape[1])).sum(axis=1)
+    of_level, of_row = np.split(np.unique(keys, return_inverse=True)[1], [len(levels)])
+    shares = np.bincount(of_level)[of_row] / np.bincount(of_row)[of_row]
+    return shares / shares.sum()

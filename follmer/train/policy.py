@@ -279,7 +279,7 @@ class ExtrapolationPolicy:
     doubt: float = 0.1  # and any slope by this share of itself
     standard_errors: float = 2.0  # of a regression slope, that even a column with no effect is allowed
     edge_rows: int = 32  # the rows nearest an edge, at which its slope is measured
-    level_rows: int = 512  # at which a category's levels are compared
+    level_rows: int = 1024  # at which a category's levels are compared
     probe_rows: int = 4096  # over all columns, so that a wide table takes fewer for each
 
 

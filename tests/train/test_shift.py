@@ -44,9 +44,10 @@ def test_past_a_range_the_trend_goes_on_and_the_interval_only_widens():
     assert np.isfinite(model.sample([[np.inf], [-1e30], [1e12]], 100)).all()
 
 
-@pytest.mark.parametrize("name", ["new sites, after 150"])
-def test_an_unseen_level_carries_the_spread_between_levels(name):
-    found = scored(name)
+@pytest.mark.parametrize(("sites", "rows"), [(150, 15), (32, 20)])  # with target means, and without
+def test_an_unseen_level_carries_the_spread_between_levels(sites, rows):
+    case = shift.new_sites(np.random.default_rng(sites), sites, rows)
+    found = shift.scores(fitted(case), case)
     assert found["coverage"] > 0.85 and found["width"] < 1.4
 
 
@@ -63,12 +64,13 @@ def test_a_trend_is_followed_far_past_the_last_date():
 
 
 def test_a_random_walk_widens_with_the_horizon():
-    case = shift.random_walk(np.random.default_rng(0), 500, 100)
-    model = fitted(case, 250)
-    found = shift.scores(model, case)
-    assert found["coverage"] > 0.8 and found["width"] < 2.5
-    inside, near, far = np.diff(model.predict_interval(shift.dated(np.array([400, 504, 599]))))[:, 0]
-    assert inside < near < far / 2
+    cases = [shift.random_walk(np.random.default_rng(seed), 300, 60) for seed in range(3)]
+    models = [fitted(case, 120) for case in cases]
+    found = pd.DataFrame(map(shift.scores, models, cases)).mean()
+    assert found["coverage"] > 0.8 and found["width"] < 2
+    rows = shift.dated(np.array([200, 302, 359]))
+    inside, near, far = np.mean([np.diff(model.predict_interval(rows))[:, 0] for model in models], axis=0)
+    assert inside < near < far / 1.5
 
 
 def test_hourly_counts_that_grow_are_forecast_in_proportion():
@@ -129,6 +131,16 @@ def test_a_damaged_record_is_refused(damage, tmp_path):
     follmer.Predictor(replace(model, conditioner=conditioner)).save(tmp_path / "m.follmer")
     with pytest.raises(follmer.FollmerError, match="extrapolation"):
         follmer.load(tmp_path / "m.follmer")
+
+
+def test_a_generator_and_several_targets_extrapolate():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, (300, 1))
+    model = fitted(shift.Case(x, x * [5, -2] + rng.normal(size=(300, 2)), None, None), 100)
+    for drawing in (model, model.distill(hidden=(16,), tolerance=0.2)):
+        edge, far = drawing.sample([[10.0], [30.0]], 1000, random_state=0)
+        assert np.allclose(far.mean(axis=0), [150, -60], rtol=0.15)
+        assert (far.std(axis=0) > 2 * edge.std(axis=0)).all()
 
 
 def test_the_bootstrap_merges_copies_and_doubts_what_lies_outside():
