@@ -143,7 +143,8 @@ def describe_targets(model: Model) -> list[tuple[str, str]]:
         for word, end in (("at least", target["lower"]), ("at most", target["upper"])):
             parts += [f"{word} {end:.10g}"] * math.isfinite(end)
         parts += [f"a point mass at {mass:.10g}" for mass in target["point_masses"]]
-        with suppress(LookupError, TypeError, ValueError, AttributeError):  # the record comes from a file
+        # The record comes from a file.
+        with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
             parts += [
                 f"{side} tail of shape {tail['shape']:+.2f} from {100 * tail['level']:.5g}%"
                 for side, tail in target["tails"].items()

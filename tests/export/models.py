@@ -57,10 +57,10 @@ def lively(model, seed=0):
     reach = np.full(model.targets, float(conditioner.summaries > 0))
     conditioner = replace(conditioner, ensembles=tuple(map(with_ramps, conditioner.ensembles)), reach=reach)
     solver = Solver("multistep", 6, solver_table("multistep", 6, time_range=model.time_range), False, 0.0)
-    # A generator would still imitate the old field.
+    # A generator or a flow map would still imitate the old field.
     knots = model.knots and replace(model.knots, generator=None)
     field = shaken(model.field, 0.5, rng)
-    return replace(model, field=field, conditioner=conditioner, solver=solver, knots=knots)
+    return replace(model, field=field, conditioner=conditioner, solver=solver, knots=knots, flow_map=None)
 
 
 def with_generator(model, count=17, seed=0):

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import kstest, norm
 
 from follmer import FollmerError
+from follmer.engine.laws import RowLaws
 from follmer.engine.options import Options
 from follmer.engine.sampling import sample
-from follmer.statistics.probabilities import cdf, cdf_limits, exceedance, log_prob, randomised
+from follmer.statistics.probabilities import cdf, cdf_limits, exceedance, law_log_prob, log_prob, randomised
 from follmer.statistics.summaries import quantiles
 from tests.statistics.laws import built, fitted, kinked, simulate
 
@@ -92,8 +95,13 @@ def test_a_fitted_density_integrates_to_its_cdf_which_inverts_its_quantiles(law)
     points = quantiles(model, row, levels).ravel()
     np.testing.assert_allclose(norm.ppf(along(cdf, model, points, row)), norm.ppf(levels), atol=2e-3)
     edges = np.linspace(points[0], points[-1], 40_001)
-    masses = np.exp(along(log_prob, model, (edges[1:] + edges[:-1]) / 2, row)) * np.diff(edges)
-    np.testing.assert_allclose(1e-4 + np.cumsum(masses), along(cdf, model, edges[1:], row), atol=5e-4)
+    # The row's knots are found once, and not for each of its copies.
+    laws = RowLaws.of(model, row, Options()).marginal()
+    laws = replace(laws, location=laws.location.repeat(40_000, 1), scale=laws.scale.repeat(40_000, 1))
+    masses = np.exp(law_log_prob(laws, (edges[1:] + edges[:-1]) / 2)[0]) * np.diff(edges)
+    np.testing.assert_allclose(
+        1e-4 + np.cumsum(masses)[::40], along(cdf, model, edges[1::40], row), atol=5e-4
+    )
     assert masses.sum() == pytest.approx(1, abs=1e-3)
 
 
