@@ -69,7 +69,12 @@ def field_members(examples: Examples, validation_folds: int = 0) -> list[Member]
 
 
 def fit_field(
-    examples: Examples, conditions: np.ndarray, settings: Settings, progress: Progress, grow: bool = False
+    examples: Examples,
+    conditions: np.ndarray,
+    settings: Settings,
+    progress: Progress,
+    grow: bool = False,
+    sharp: bool = False,
 ) -> Stage:
     """With `grow`, a larger field may take the network's place, which a replicate cannot repeat."""
     members = field_members(examples, validation_folds=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
@@ -111,6 +116,6 @@ def fit_field(
     if grow:
         held = np.unique(members[0].held_rows)
         held = held[np.argsort(examples.cells(_PURPOSE)[held], kind="stable")]
-        grown = grown_field(stack.select(slice(1)), held, examples, conditions[0], settings, progress)
-    kept = replace(stage.trained, network=grown or stack.select(slice(-1, None)))
-    return replace(stage, trained=kept, grown=grown is not None)
+        grown = grown_field(stack.select(slice(1)), held, examples, conditions[0], settings, progress, sharp)
+    network, growth = grown or (stack.select(slice(-1, None)), None)
+    return replace(stage, trained=replace(stage.trained, network=network), growth=growth)

@@ -24,6 +24,8 @@ from follmer.train.field import fit_field
 from follmer.train.flow_map import fit_flow_map
 from follmer.train.forecasting import with_forecasts
 from follmer.train.location import choose_link
+from follmer.train.policy import GROWTH
+from follmer.train.pooling import held_out_score, pooled, shape_dominates
 from follmer.train.regularisation import Stage
 from follmer.train.relations import decoupled, learn_relations
 from follmer.train.response import Outcomes, learn_supports, response_of, without_slips
@@ -57,6 +59,7 @@ class _Search:
     train_field: FieldTrainer
     relations: Relations | None
     stages: dict[str, Stage] = field(default_factory=dict)
+    located: list[tuple[Response, tuple[Task, CrossFit]]] = field(default_factory=list)  # once it is trained
 
     def events(self, task: Task) -> CrossFit:
         self.stages[EVENTS], crossed = fit_ensemble(
@@ -67,6 +70,8 @@ class _Search:
     def location(
         self, examples: Examples, outcomes: Outcomes, ignored: int | None
     ) -> tuple[Response, tuple[Task, CrossFit] | None]:
+        if self.located:
+            return self.located[0]
         narrowest = [min(own, key=lambda support: support.softness) for own in self.candidates]
         plain = response_of(self.data.target_names, self.data.flat, narrowest, outcomes, examples.weights)
         if not self.settings.location_scale or not plain.unit.any():
@@ -75,7 +80,8 @@ class _Search:
         self.stages[LOCATION], crossed = fit_ensemble(
             link.task, self.settings, self.progress, LOCATION, self.undersmooth, link.trial
         )
-        return link.response, (link.task, crossed)
+        self.located.append((link.response, (link.task, crossed)))
+        return self.located[0]
 
     def field(self, examples: Examples, conditions: np.ndarray) -> Network:
         examples = decoupled(examples, self.relations)
@@ -102,7 +108,24 @@ def fit_stages(
     relations, in_words = learn_relations(data, supports) if settings.bounds is not None else (None, [])
     train_field = train_field or partial(fit_field, grow=not for_bootstrap)
     search = _Search(data, candidates, settings, progress, for_bootstrap, train_field, relations)
-    learnt = learn_stages(examples, data.targets[None], supports, data.encoder.exposure, search, threads)
+    learn = partial(
+        learn_stages, examples, data.targets[None], supports, data.encoder.exposure, threads=threads
+    )
+    learnt = learn(search)
+    if shape_dominates(learnt, search.stages[FIELD], data):
+        response, (task, crossed) = search.located[0]
+        rival = replace(
+            search,
+            train_field=partial(fit_field, grow=True, sharp=True),
+            stages=dict(search.stages),
+            located=[(response, (task, pooled(crossed)))],
+        )
+        other = learn(rival)
+        scores = [
+            held_out_score(own, by.stages[FIELD], data) for own, by in ((learnt, search), (other, rival))
+        ]
+        if scores[1] > scores[0] + GROWTH.pooling:
+            learnt, search = other, rival
 
     progress("solver", 0.0)
     time_range = trained_range(time_law(settings.objective))

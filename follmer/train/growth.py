@@ -1,8 +1,9 @@
 """A field that grows with the evidence.
 
 Most of the flow loss is noise that no field can remove, so it hardly tells a blurred law from a sharp one.
-The log density of held-out rows does. The first field climbs a ladder of larger networks and longer runs,
-each starting where the last ended, for as long as that score rises.
+The log density of held-out rows does. A deeper field climbs a ladder of larger networks and longer runs,
+each starting where the last ended, for as long as that score rises. It starts afresh, which learns thin modes
+much sooner than going on from the first field does.
 """
 
 import math
@@ -29,11 +30,12 @@ _LEAST_CHANCE = 2.0**-24  # what float32 can hold beside 1
 
 def grown_field(
     first: Network, held: np.ndarray, examples: Examples, conditions: np.ndarray, settings: Settings,
-    progress: Progress,
-) -> Network | None:  # fmt: skip
-    """A field that scores clearly better than `first`, or None.
+    progress: Progress, sharp: bool,
+) -> tuple[Network, float] | None:  # fmt: skip
+    """A field that scores clearly better than `first`, and its score less plain noise's, or else None.
 
     `first` never saw the rows `held`, in which a group's rows are together. `conditions` is (rows, ·).
+    Unless the law is known to be `sharp`, `first` must show that it is far from a Gaussian.
     """
     targets = first.outputs
     capped = settings.max_steps is not None or settings.objective != "angle"
@@ -51,7 +53,7 @@ def grown_field(
     departure, error = judge.gain(start, _gaussian_scores(trainer.states(rows), judge.states))
     # Where there are many targets, the first field may fall short of even the Gaussian.
     shown = departure - GROWTH.lone_departure if targets == 1 else abs(departure) - GROWTH.departure
-    if not shown > error:
+    if not (sharp or shown > error):
         return None
 
     best, scores, reached, gradings = first, start, GROWTH.rungs[0], GROWTH.gradings
@@ -59,13 +61,13 @@ def grown_field(
         if examples.rows < rung.least_rows:
             break
         rung = _affordable(rung, settings.hidden or rung.hidden, first.inputs)
-        fields = [trainer.cycle(best, rung, rows, grading) for grading in gradings]
+        fields = [trainer.cycle(None if best is first else best, rung, rows, grading) for grading in gradings]
         found = [judge.scores(field) for field in fields]
         gains = [judge.gain(own, scores)[0] for own in found]
         pick = int(np.argmax(gains))
         gradings = gradings[pick : pick + 1]
         # The first rung is too short to be sure of catching up with the first field.
-        on_trust = best is first and gains[pick] > -abs(departure) / 4
+        on_trust = best is first and gains[pick] > -abs(departure) / 2
         if gains[pick] > 0 or on_trust:
             best, scores, reached = fields[pick], found[pick], rung
         if gains[pick] < GROWTH.gain and not on_trust:
@@ -74,7 +76,8 @@ def grown_field(
     if gain - error < GROWTH.worth:
         return None
     last = replace(reached, steps=int(GROWTH.last_share * reached.steps))
-    return trainer.cycle(best, last, np.arange(examples.rows), gradings[0], GROWTH.last_share)
+    best = trainer.cycle(best, last, np.arange(examples.rows), gradings[0], GROWTH.last_share)
+    return best, judge.gain(scores, normal.log_density(judge.states).sum(axis=1))[0]
 
 
 def _affordable(rung: Rung, hidden: tuple[int, ...], inputs: int) -> Rung:
@@ -103,23 +106,33 @@ class _Trainer:
         return normal.quantile(drawn.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)) if examples.probit else drawn
 
     def cycle(
-        self, start: Network, rung: Rung, rows: np.ndarray, grading: float, pace: float = 1.0
+        self, start: Network | None, rung: Rung, rows: np.ndarray, grading: float, pace: float = 1.0
     ) -> Network:
-        """`start`, enlarged and trained on the flow loss of `engine/path.py` at `pace` times the rate."""
+        """`start` enlarged, or a new field, trained on the flow loss at `pace` times the rate."""
         rng, order = self.rng, self.rng.permutation(rows)
-        size = GROWTH.lone_batch if start.outputs == 1 else GROWTH.batch
+        targets = self.examples.targets.shape[2]
+        size = GROWTH.lone_batch if targets == 1 else GROWTH.batch
+        pairs = size // 2
 
         def batch(step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            own = order[np.arange(step * size, (step + 1) * size) % len(order)]
+            own = order[np.arange(step * pairs, (step + 1) * pairs) % len(order)]
             y = self.states(own)
             w = rng.standard_normal(y.shape, np.float32)
-            angle = math.pi / 2 * (1 - rng.random((size, 1), np.float32) ** grading)
+            share = rng.random((pairs, 1), np.float32)
+            angle = math.pi / 2 * (1 - GROWTH.even * share - (1 - GROWTH.even) * share**grading)
+            # Near the data `u` is mostly noise, which opposite pairs cancel in the gradient.
+            own, y, angle, w = (
+                np.concatenate(pair) for pair in ((own, own), (y, y), (angle, angle), (w, -w))
+            )
             t, sigma = np.sin(angle), np.cos(angle)
             inputs = np.hstack([t * y + sigma * w, t, sigma, self.conditions.take(own, axis=0)])
             return inputs, sigma * y - t * w, self.examples.weights[own, None]
 
         member = Member(0, int(rng.integers(2**63)), rows, rows)
-        start = enlarged(start, fresh_network([member], [start.inputs, *rung.hidden, start.outputs]))
+        fresh = fresh_network(
+            [member], [targets + TIME_INPUTS + self.conditions.shape[1], *rung.hidden, targets]
+        )
+        start = fresh if start is None else enlarged(start, fresh)
         rate = pace * GROWTH.rate * self.settings.learning_rate
         decay = (
             min(self.conditions.shape[1] / GROWTH.decay_inputs, 1) ** 2

@@ -331,15 +331,17 @@ class GrowthPolicy:
     """Scores are mean log densities of held-out rows, in nats."""
 
     rungs: tuple[Rung, ...] = (
-        Rung((64, 64, 64), 2500),
+        Rung((64, 64, 64, 64), 2500),
         Rung((64, 64, 64, 64), 6000),
-        Rung((64, 64, 64, 64), 12_000),
-        Rung((96, 96, 96, 96), 12_000, least_rows=20_000),
+        Rung((64, 64, 64, 64), 12_000, least_rows=10_000),
+        Rung((96, 96, 96, 96), 10_000, least_rows=20_000),
         Rung((128, 128, 128, 128), 30_000, least_rows=100_000),
     )
-    # The angle is π/2·(1 − U^grading), so a larger one puts more times near the data. The first rung tries
-    # each.
-    gradings: tuple[float, ...] = (1.75, 3.0)
+    # The angle falls short of the data's by a share `even·U + (1 − even)·U^grading` of the path, so a larger
+    # grading puts more times near the data. The first rung tries each.
+    gradings: tuple[float, ...] = (2.0, 4.0)
+    even: float = 0.2
+    pooling: float = 0.05  # what one location and scale for all rows must gain; see `pooling.py`
     least_rows: int = 1000  # fewer cannot tell two fields apart
     most_targets: int = 64  # the score costs an evaluation a target
     judged_rows: int = 3000

@@ -26,7 +26,12 @@ class Stage:
     regularisation: Regularisation
     trained: Trained
     relaxation: tuple[Round, ...] = ()  # rounds without penalties that followed; `trained` holds their result
-    grown: bool = False  # `trained` holds a field that went on growing after these rounds
+    # Where `trained` holds a field that grew after these rounds: its held-out log density less plain noise's.
+    growth: float | None = None
+
+    @property
+    def grown(self) -> bool:
+        return self.growth is not None
 
 
 def best_regularisation(
