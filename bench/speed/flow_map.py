@@ -1,10 +1,10 @@
-"""Draws a second for several targets: the flow map, beside the same field's solver here and in other runtimes.
+"""Draws a second for several targets: the flow map, beside its field's solver here and elsewhere.
 
 python -m bench speed flow_map [MODEL ...]
 
-Each MODEL is a saved fit to the sbibm task that its file is named after. Without any, two are fitted. Times are
-CPU seconds on one thread. follmer's are for the whole of `sample`. torch is timed on the solver alone, and ONNX
-Runtime on the exported graph, each at its best chunk of rows and with the noise ready made.
+Each MODEL is a saved fit to the sbibm task that its file is named after. Without any, two are fitted. Times
+are CPU seconds on one thread. follmer's are for the whole of `sample`. torch is timed on the solver alone,
+and ONNX Runtime on the exported graph, each at its best chunk of rows and with the noise ready made.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def rate(*calls: Callable[[], object]) -> float:
 def torch_solver(
     model: follmer.Predictor, X: np.ndarray, noise: np.ndarray, compiled: bool
 ) -> Callable[[int], None]:
-    """The condition's share of the first layer is computed once a row, and the time's is folded into a bias."""
+    """The condition's share of the first layer is computed once a row, and the time's joins the bias."""
     fitted = model.model_
     weights, biases = ([torch.tensor(part[0]) for part in parts] for parts in vars(fitted.field).values())
     state, clock, condition = weights[0].split([fitted.targets, TIME_INPUTS, fitted.condition_width])
