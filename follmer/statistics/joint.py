@@ -35,6 +35,10 @@ def require_density(model: Model) -> None:
         raise FollmerError(reason)
 
 
+def points_a_row(model: Model) -> int:
+    return len(_LATTICE) if _discrete(model).any() else 1
+
+
 def log_copula(row_laws: RowLaws, limits: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """(replicates, rows), from each target's P(Y < y) and P(Y ≤ y) under its `RowLaws.marginal`."""
     model, options = row_laws.model, row_laws.options
@@ -42,7 +46,7 @@ def log_copula(row_laws: RowLaws, limits: list[tuple[np.ndarray, np.ndarray]]) -
         np.nan_to_num(np.stack(ends, axis=-1), nan=0.5)[:, :, None] for ends in zip(*limits, strict=True)
     )
     discrete = np.flatnonzero(_discrete(model))
-    shares = np.full((len(_LATTICE) if len(discrete) else 1, model.targets), 0.5)
+    shares = np.full((points_a_row(model), model.targets), 0.5)
     shares[:, discrete] = _LATTICE[: len(shares), : len(discrete)]
     scores = normal.quantile((low + shares * (high - low)).clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE))
     scores[..., computed(model)] = 0

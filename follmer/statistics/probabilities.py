@@ -17,7 +17,7 @@ from follmer.kernels.law_spec import Laws
 from follmer.kernels.noise import WORD, Stream, philox, stream_keys
 from follmer.statistics import normal
 from follmer.statistics.chunks import over_chunks
-from follmer.statistics.joint import computed, log_copula, require_density
+from follmer.statistics.joint import computed, log_copula, points_a_row, require_density
 from follmer.statistics.marginals import LAW_DRAWS, fixed_draws, shares
 
 _HELD = 200  # values a row; enough that a chunk's arrays stay in cache
@@ -71,7 +71,8 @@ def log_prob(model: Model, features: np.ndarray, y: np.ndarray, options: Options
             found[:, model.relations.broken(y[rows])] = -np.inf
         return np.where(np.isnan(y[rows]).any(axis=1), np.nan, found)
 
-    return over_chunks(model, features, options, _HELD, (), work)
+    held = _HELD if model.targets == 1 else _HELD + points_a_row(model) * model.field.inputs // model.targets
+    return over_chunks(model, features, options, held, (), work)
 
 
 def law_limits(laws: Laws, y: np.ndarray, threads: int | None = None) -> tuple[np.ndarray, np.ndarray]:
