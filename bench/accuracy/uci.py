@@ -94,7 +94,7 @@ def tables(records: list[Record], folder: str) -> str:
             "CRPS": f"{np.mean([r['crps'] for r in own]):#.3g}",
             "90% coverage": judged(coverage, "{:.1%}", LEVEL - room, LEVEL + room),
             "allowed": f"± {room:.1%}",
-            "evaluations a draw": ", ".join(str(r["evaluations"]) for r in own),
+            "the solver's evaluations": ", ".join(str(r["evaluations"]) for r in own),
         }
 
     methods = ["follmer", *PEERS]

@@ -118,7 +118,7 @@ def _standardised(g: Builder, images: str, pixels: Pixels) -> str:
     counts = np.array([len(levels) for levels in pixels.levels])
     if counts.any():
         thresholds = np.full((len(counts), counts.max()), np.inf)
-        for channel in np.flatnonzero(counts):
+        for channel in np.flatnonzero(counts).tolist():
             thresholds[channel, : counts[channel] - 1] = pixels.thresholds(channel)
         above = g.cast(g("Greater", g("Unsqueeze", images, [-1]), thresholds), np.float64)
         images = g("Where", counts > 0, g("ReduceSum", above, [-1], keepdims=0), images)

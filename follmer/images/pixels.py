@@ -88,7 +88,7 @@ def learn_pixels(images: np.ndarray, flat: bool) -> Pixels:
 def _channel(images: np.ndarray) -> tuple[np.ndarray, float, float, bool]:
     """One channel's levels, the mean and spread of what a network sees, and whether that is dequantised."""
     levels = np.empty(0)
-    counts = np.empty(0)
+    counts: np.ndarray = np.empty(0)
     for rows in blocks(images):
         found, times = np.unique(images[rows], return_counts=True)
         levels, places = np.unique(np.concatenate([levels, found]), return_inverse=True)
