@@ -11,6 +11,7 @@ CASES = {
     "conditioner, 8 folds of 64 × 4": (compiling.ensemble, {}),
     "generator, 64 × 2, 33 knots": (compiling.ensemble, {"sizes": (64, 64, 33), "folds": 1}),
     "laws with a point mass": (compiling.laws, {}),
+    "totals with a shared shock": (compiling.totals, {}),
     "field, 64 × 2": (compiling.field, {}),
     "field, 64 × 2, float32": (compiling.field, {"half_precision": False}),
     "field, 64 × 3, 3 targets": (compiling.field, {"hidden": (64,) * 3, "targets": 3}),

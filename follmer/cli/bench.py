@@ -21,9 +21,11 @@ from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import resolve_seed
+from follmer.engine.totals import add_totals
 from follmer.errors import FollmerError
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.sampling_spec import Batch, Flow
+from follmer.kernels.totals_spec import Terms
 from follmer.phrases import counted
 from follmer.progress import progress_bar
 from follmer.statistics import summaries
@@ -145,8 +147,16 @@ def _jobs(
     def quantiles(backend: str) -> np.ndarray:
         return summaries.quantiles(model, features, _LEVELS, replace(options, backend=backend))
 
+    def totals(backend: str) -> np.ndarray:
+        zeros = np.zeros(len(features))
+        terms = Terms(zeros.astype(np.int64), zeros + 1, zeros, zeros + np.inf, -np.inf)
+        sums = np.zeros((1, model.targets, model.replicates, 2, draws))
+        add_totals(model, features, terms, None, sums, seed, replace(options, backend=backend))
+        return sums.sum(axis=3)
+
     yield from compare_backends("draws", sample, rows * draws, backends)
     yield from compare_backends("float32 draws, not copied", left_there, rows * draws, backends)
+    yield from compare_backends("draws summed into totals", totals, rows * draws, backends)
     if model.targets == 1 and not is_stochastic(model, options):
         yield from compare_backends("rows' quantiles", quantiles, rows, backends)
 

@@ -3,8 +3,8 @@
 import functools
 import os
 import warnings
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from follmer.engine.model import Model
@@ -22,6 +22,8 @@ from follmer.kernels.totals_spec import Reducer
 if TYPE_CHECKING:
     from follmer.kernels.gpu.batches import GpuSampler
     from follmer.kernels.gpu.device import Device
+
+Result = TypeVar("Result")
 
 _KEPT_SAMPLERS = 8
 
@@ -45,14 +47,19 @@ def required_device() -> "Device":
 
 def usable_device(backend: str) -> "Device | None":
     """The GPU that this back end takes, or None. `auto` warns of one that it cannot use; `triton` fails."""
-    if backend == "triton":
-        return required_device()
-    if backend == "auto" and has_gpu_driver():
-        try:
-            return required_device()
-        except GpuFailure as failure:
-            warn_of_cpu(failure)
-    return None
+    wanted = backend == "triton" or (backend == "auto" and has_gpu_driver())
+    return or_on_cpu(backend, lambda name: None if name == "cpu" else required_device()) if wanted else None
+
+
+def or_on_cpu(backend: str, job: Callable[[str], Result]) -> Result:
+    """`job(backend)`. If that is `auto` and the GPU fails, a warning and then `job("cpu")`."""
+    try:
+        return job(backend)
+    except GpuFailure as failure:
+        if backend != "auto":
+            raise
+        warn_of_cpu(failure)
+    return job("cpu")
 
 
 def warn_of_cpu(failure: GpuFailure) -> None:

@@ -12,6 +12,7 @@ from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.laws import is_stochastic, knot_count, reads_knots, wants_flow
 from follmer.engine.model import KNOT_REACH, Model
 from follmer.engine.options import Options
+from follmer.engine.shocks import ALONE, Grouping, factor_counters, shared_variances
 from follmer.kernels.gpu.batches import DeviceBatch
 from follmer.kernels.gpu.device import Device
 from follmer.kernels.gpu.laws.device_laws import (
@@ -25,7 +26,9 @@ from follmer.kernels.gpu.laws.device_laws import (
 from follmer.kernels.gpu.laws.ensemble import gpu_ensemble
 from follmer.kernels.gpu.laws.extrapolation import Ranges
 from follmer.kernels.gpu.laws.rows import TargetOutputs
-from follmer.kernels.law_spec import Curve
+from follmer.kernels.gpu.laws.totals import DeviceShock
+from follmer.kernels.gpu.transfers import Upload
+from follmer.kernels.law_spec import Counters, Curve
 from follmer.kernels.training_spec import SUMMARY_LIMIT
 
 
@@ -64,7 +67,7 @@ class GpuModel:
                     support_rules(support, card),
                     card.tensor(response.mass_edges[target], torch.float64),
                     DeviceCurve.of(model.residuals[:, target], card),
-                    model.margins and DeviceCurve.of(model.margins[:, target], card),
+                    DeviceCurve.of(model.margins[:, target], card) if model.margins else None,
                 )
             )
         card.synchronize()  # other streams must find all this in place
@@ -160,6 +163,30 @@ class GpuRowLaws:
         exposures = None if column is None else self.features[:, column]
         units, chances = own.outputs.describe(self.outputs, terms, exposures)
         return DeviceLaws(own.rules, own.residuals, knots, units, chances, own.edges)
+
+    def shock(
+        self, upload: Upload, rows: Grouping, counters: Counters, seed: int, target: int
+    ) -> DeviceShock:
+        """As `shocks.shock`."""
+        model, outside = self.model, self.model.conditioner.extrapolation
+        keys, groups = factor_counters(model, rows, counters, seed, target)
+        group, period = shared_variances(model, rows, target)
+        shares = np.column_stack([1 - group - period, group, period, np.zeros(len(group))])
+        variances = upload(shares, torch.float32)[None]
+        used = [bool(column.any()) for column in shares.T]
+        if outside and self.terms is not None and model.response.unit[target]:
+            factor = upload(rows.groups != ALONE, torch.int64)
+            used[1] |= bool((rows.groups != ALONE).any())
+            if outside.time is not None:
+                times, ends = self.features[:, outside.time], (outside.low, outside.high)
+                low, high = (float(end[outside.time]) for end in ends)
+                factor.masked_fill_((times == low) | (times == high), len(used) - 1)
+                used[-1] = True
+            added = self.marginal(target, self.arrays.identity).units[..., 3:].float()
+            takes = factor[:, None] == torch.arange(len(used), device=factor.device)
+            variances = variances * (1 - added) + added * takes
+        on_gpu = upload(keys.view(np.int64), torch.int64), upload(groups, torch.int64)
+        return DeviceShock(*on_gpu, variances.sqrt(), tuple(used))
 
     def draw(
         self,

@@ -5,18 +5,14 @@ The choice depends on the job and the threads alone, so the same call always rou
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from follmer.engine import backends
 from follmer.engine.laws import knot_count, reads_knots
 from follmer.engine.model import Model
-from follmer.engine.options import Options, table_for
-from follmer.engine.selfcheck import GpuFailure
+from follmer.engine.options import Options, asks_for_flow, table_for
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.sampling_spec import Network
-
-if TYPE_CHECKING:
-    from follmer.engine.gpu_jobs import GpuDraws
 
 Result = TypeVar("Result")
 
@@ -60,6 +56,8 @@ class Work:
         if reads_knots(model, options, draws):
             ready = (model.knots and model.knots.generator) or model.unconditional
             draws = 0 if ready else knot_count(model, options)
+        if model.flow_map is not None and not asks_for_flow(options):
+            model = model.few_step
         # The condition's share of the field is computed once a row.
         step = _weights(model.field) - model.replicates * model.condition_width * sum(model.field.hidden[:1])
         moved = 4 * model.replicates * (model.condition_width + draws * model.targets)
@@ -74,28 +72,23 @@ class Work:
 
 def run_on_best(options: Options, work: Callable[[], Work], job: Callable[[Options], Result]) -> Result:
     """Run `job` on one back end; to it, `auto` means the CPU. `work` is asked only if there may be a GPU."""
-    if options.backend == "triton":
-        backends.required_device()  # even for a job that launches nothing
     if options.backend == "auto" and backends.has_gpu_driver() and work().repays_a_gpu(options.threads):
         return gpu_or_cpu(options, job)
+    return on_named(options, job)
+
+
+def on_named(options: Options, job: Callable[[Options], Result]) -> Result:
+    if options.backend == "triton":
+        backends.required_device()  # before the job imports Triton, and even if it launches nothing
     return job(options)
 
 
 def gpu_or_cpu(options: Options, job: Callable[[Options], Result]) -> Result:
     """If the GPU fails at any point, all of the job is done again on the CPU."""
-    try:
-        return job(replace(options, backend="triton"))
-    except GpuFailure as failure:
-        backends.warn_of_cpu(failure)
-    return job(replace(options, backend="cpu"))
-
-
-def gpu_draws(*arguments: Any, **more: Any) -> "GpuDraws":
-    """Importing the kernels needs Triton, so its absence is reported first."""
-    backends.required_device()
-    from follmer.engine.gpu_jobs import GpuDraws
-
-    return GpuDraws(*arguments, **more)
+    on_gpu = replace(options, backend="triton")
+    return backends.or_on_cpu(
+        "auto", lambda name: on_named(on_gpu if name == "auto" else replace(options, backend=name), job)
+    )
 
 
 def _weights(network: Network) -> int:

@@ -7,7 +7,6 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from follmer.engine.laws import CHUNK_VALUES, RowLaws, rows_per_chunk
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
-from follmer.engine.placement import Work, gpu_draws, run_on_best
+from follmer.engine.placement import Work, run_on_best
 from follmer.engine.shocks import Grouping, shared_noise
 from follmer.errors import FollmerError
 from follmer.kernels.law_spec import Counters
@@ -64,13 +63,15 @@ def sample(
         check_noise(table, shape[1:], noise, step_noise)
         if grouping is not None:
             raise FollmerError("groups make the noise themselves, so they cannot go with your own")
-    if grouping is not None and options.backend in ("auto", "triton"):
-        options = replace(options, backend="cpu")
 
     def fill(out: Any, options: Options) -> Any:
         if options.backend == "triton":
+            from follmer.engine.gpu_jobs import GpuDraws
+
             counters = job_counters(model, seed, first_row)
-            gpu_draws(model, options, draws, counters, noise, step_noise).fill(features, out)
+            GpuDraws(model, options, draws, counters, noise, step_noise, None, grouping, seed).fill(
+                features, out
+            )
             return out
         for (rows, part), laws, counters in chunks(model, features, draws, seed, options, first_row):
             steps = None if step_noise is None else by_table_row(table, step_noise[:, rows, part], shape[0])

@@ -85,13 +85,7 @@ def period_numbers(encoder: Encoder, times: np.ndarray) -> np.ndarray:
 def shock(laws: RowLaws, rows: Grouping, counters: Counters, seed: int, target: int, first: int = 0) -> Shock:
     """One target's shock at a chunk of rows. `first` is the number of the laws' first replicate."""
     model = laws.model
-    group, period = (
-        (0.0 if correlation is None else correlation[target]) * (numbers != ALONE)
-        for correlation, numbers in (
-            (model.group_correlation, rows.groups),
-            (model.period_correlation, rows.periods),
-        )
-    )
+    group, period = shared_variances(model, rows, target)
     variances = np.zeros((model.replicates, len(group), _FACTORS))
     variances[..., :3] = np.column_stack([1 - group - period, group, period])
     if (found := _extrapolated(laws.rows, target)) is not None:
@@ -100,14 +94,33 @@ def shock(laws: RowLaws, rows: Grouping, counters: Counters, seed: int, target: 
         factor = np.where(forecast, _FACTORS - 1, rows.groups != ALONE)
         variances[:, np.arange(len(factor)), factor] += added
 
-    own = counters.first_row + np.arange(len(group))
+    keys, groups = factor_counters(model, rows, counters, seed, target, first)
+    return Shock(keys, groups, np.sqrt(variances).astype(np.float32))
+
+
+def shared_variances(model: Model, rows: Grouping, target: int) -> list[np.ndarray]:
+    """The share of each row's score that is its group's, and the share that is its period's."""
+    return [
+        (0.0 if correlation is None else correlation[target]) * (numbers != ALONE)
+        for correlation, numbers in (
+            (model.group_correlation, rows.groups),
+            (model.period_correlation, rows.periods),
+        )
+    ]
+
+
+def factor_counters(
+    model: Model, rows: Grouping, counters: Counters, seed: int, target: int, first: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """A `Shock`'s keys and groups."""
+    own = counters.first_row + np.arange(len(rows.groups))
     groups = np.column_stack([own, rows.groups, rows.periods, np.zeros_like(own)])
     replicates = first + np.arange(model.replicates)[:, None]
     numbers = (replicates * model.targets + target) * _FACTORS + np.arange(_FACTORS)
     keys = stream_keys(seed, Stream.SHOCKS, numbers).reshape(numbers.shape)
     if not target:  # so that a row which shares nothing draws as it would alone
         keys[:, 0] = counters.keys
-    return Shock(keys, groups, np.sqrt(variances).astype(np.float32))
+    return keys, groups
 
 
 def shared_noise(

@@ -10,7 +10,7 @@ import torch
 
 from follmer.engine.limits import require_memory
 from follmer.engine.options import Options
-from follmer.engine.placement import gpu_or_cpu
+from follmer.engine.placement import gpu_or_cpu, on_named
 from follmer.errors import FollmerError
 from follmer.kernels.gpu.discovery import interpreting
 
@@ -37,7 +37,7 @@ def filled_tensor(
         return out.copy_(torch.from_numpy(fill(np.empty(shape, dtype), options)))
 
     with torch.cuda.device(place) if place.type == "cuda" else nullcontext():
-        return gpu_or_cpu(options, job) if options.backend == "auto" else job(options)
+        return gpu_or_cpu(options, job) if options.backend == "auto" else on_named(options, job)
 
 
 def _named_device(device: Any) -> torch.device:

@@ -8,14 +8,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from follmer.engine.backends import torch_device, usable_device
+from follmer.engine.backends import or_on_cpu, torch_device, usable_device
 from follmer.engine.limits import draw_count, require_memory, whole_number
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import check_noise
+from follmer.engine.selfcheck import gpu_failures, require_agreement, some_noise
 from follmer.errors import FollmerError
 from follmer.images.model import ImageModel
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
 from follmer.kernels.cpu.threads import torch_threads
+from follmer.kernels.gpu.device import Device
 from follmer.kernels.module import Chunk, ModuleSampler, TorchModuleSampler
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.sampling_spec import NOISE_COLUMN
@@ -30,27 +32,61 @@ def has_bfloat16(device: str) -> bool:
 
 def sampler_for(model: ImageModel, options: Options) -> ModuleSampler:
     """Only the latest is kept, since one on a card holds a graph and its memory."""
+    key = options, usable_device(options.backend)  # a forked child finds no device
     kept = _samplers.get(model)
-    if kept is None or kept[0] != options:
-        kept = _samplers[model] = options, _make_sampler(model, options)
+    if kept is None or kept[0] != key:
+        card = key[1]
+        made = or_on_cpu(
+            options.backend, lambda name: _make_sampler(model, options, None if name == "cpu" else card)
+        )
+        kept = _samplers[model] = key, made
     return kept[1]
 
 
-def _make_sampler(model: ImageModel, options: Options) -> ModuleSampler:
+def _make_sampler(model: ImageModel, options: Options, card: Device | None) -> ModuleSampler:
     table, half_precision = (
         table_for(model, options),
         options.precision == "auto" and model.solver.reduced_precision,
     )
-    if card := usable_device(options.backend):
+    if card is not None:
         from follmer.kernels.gpu.module import GpuModuleSampler
 
-        field = copy.deepcopy(model.field).to(card.device)
-        return GpuModuleSampler(
-            field, table, model.shape, model.conditioning.tensor_shape, half_precision, card
-        )
+        with gpu_failures():
+            _check_update(table, model.shape, half_precision, card)
+            field = copy.deepcopy(model.field).to(card.device)
+            return GpuModuleSampler(
+                field, table, model.shape, model.conditioning.tensor_shape, half_precision, card
+            )
     device = torch_device() if options.backend == "torch" else "cpu"
     field = model.field if device == "cpu" else copy.deepcopy(model.field).to(device)
     return TorchModuleSampler(field, table, model.shape, half_precision and has_bfloat16(device), device)
+
+
+class _Shrinking(torch.nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, z: torch.Tensor, t: torch.Tensor, conditions: torch.Tensor) -> torch.Tensor:
+        return (-z).to(self.dtype)
+
+
+def _check_update(table: np.ndarray, shape: tuple[int, ...], half_precision: bool, card: Device) -> None:
+    """The self-check. The network is torch's own, so a trivial one stands in, for each kind of step."""
+    from follmer.kernels.gpu.module import GpuModuleSampler
+
+    table = table[np.unique(table[:, NOISE_COLUMN] != 0, return_index=True)[1]]
+    field = _Shrinking(torch.bfloat16 if half_precision else torch.float32)
+    samplers = (
+        GpuModuleSampler(field, table, shape, (1,), False, card),
+        TorchModuleSampler(field, table, shape, False, "cpu"),
+    )
+    given = some_noise(True, 1, *shape)
+    assert given is not None
+    for noise in ({}, dict.fromkeys(range(1 + len(table)), given)):
+        chunk = Chunk(torch.zeros(1, 1), np.ones(1, np.uint64), range(1), range(1), noise)
+        found, expected = (sampler.states(chunk).cpu().numpy().ravel() for sampler in samplers)
+        require_agreement("the update kernel", found, expected, axis=0)
 
 
 def final_states(
@@ -125,4 +161,4 @@ def gathered(
     return out
 
 
-_samplers: "WeakKeyDictionary[ImageModel, tuple[Options, ModuleSampler]]" = WeakKeyDictionary()
+_samplers: "WeakKeyDictionary[ImageModel, tuple[object, ModuleSampler]]" = WeakKeyDictionary()

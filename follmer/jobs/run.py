@@ -4,14 +4,14 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError, FollmerWarning
-from follmer.jobs.placement import placed_here
+from follmer.jobs.placement import options_here
 from follmer.jobs.streaming import batch_rows, estimated_rows
 from follmer.jobs.work import Draws, Job, PredictRequest
 from follmer.progress import progress_bar
@@ -83,7 +83,7 @@ def _run_here(job: Job, files: Files, bar: bool) -> tuple[Done, list[str]]:
         progress_bar(bar) as progress,
     ):
         find_columns(table.names, job.keep)
-        job = placed_here(job, lambda: estimated_rows(files.conditions, table))
+        job = replace(job, options=options_here(job, lambda: estimated_rows(files.conditions, table)))
         path = job.path()
         total = max(estimated_rows(files.conditions, table), 1) if bar else 1
 

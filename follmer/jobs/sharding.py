@@ -19,7 +19,7 @@ from follmer.engine.sampling import resolve_seed
 from follmer.errors import FollmerError
 from follmer.jobs.cluster import Cluster, connected
 from follmer.jobs.folder import Folder
-from follmer.jobs.placement import placed_on_cluster
+from follmer.jobs.placement import options_on_cluster
 from follmer.jobs.streaming import batch_rows
 from follmer.jobs.work import Job
 from follmer.phrases import counted
@@ -64,7 +64,7 @@ def run_sharded(
     notices, paths = Notices(), set()
     with connected(client) as cluster:
         earlier = (folder.record() or {}).get(_OPTIONS, {}).get("backend")
-        job = placed_on_cluster(job, sum(dataset.files.values()), cluster, earlier)
+        job = replace(job, options=options_on_cluster(job, sum(dataset.files.values()), cluster, earlier))
         folder.claim(_record(job, dataset, size, cluster))
         finished = skipped = count - sum(1 for _ in missing())
         if skipped < count:
@@ -92,7 +92,8 @@ def _rehearse(job: Job, dataset: Dataset, suffix: str) -> None:
     """The job on no rows, so that a wrong column or format is found before the folder is claimed."""
     empty = replace(next(dataset.parts(1)), rows=range(0))
     with tempfile.TemporaryDirectory(prefix="follmer-") as scratch:
-        job.on("cpu").run(read_part(empty, dataset.schema, 1), os.path.join(scratch, f"empty{suffix}"))
+        here = replace(job, options=replace(job.options, backend="cpu"))
+        here.run(read_part(empty, dataset.schema, 1), os.path.join(scratch, f"empty{suffix}"))
 
 
 def _record(job: Job, dataset: Dataset, size: int, cluster: Cluster) -> dict[str, Any]:

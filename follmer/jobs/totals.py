@@ -7,15 +7,22 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from follmer.engine.laws import FINE_KNOTS, is_stochastic
 from follmer.engine.limits import whole_number
 from follmer.engine.model import Model
 from follmer.engine.options import Options
+from follmer.engine.placement import Work
+from follmer.engine.shocks import Grouping
+from follmer.engine.totals import add_totals
 from follmer.errors import FollmerError, FollmerWarning
 from follmer.jobs.cluster import connected
+from follmer.jobs.placement import options_here, options_on_cluster
 from follmer.jobs.sharding import Stamps, part_batches, stamps_of
 from follmer.jobs.streaming import batch_rows, estimated_rows
+from follmer.kernels.totals_spec import Terms
 from follmer.progress import progress_bar
 from follmer.statistics.tally import Tally, TotalsRequest
 from follmer.statistics.totals import Totals
@@ -33,6 +40,25 @@ class _Job:
     model: Model
     request: TotalsRequest
     options: Options
+
+    def estimate(self, rows: float) -> Work:
+        return Work.of(self.model, self.options, rows, self._empty().shape[-1], 0)
+
+    def rehearse(self, options: Options) -> None:
+        model, one = self.model, np.ones(1)
+        features, first = np.zeros((1, model.encoder.width), np.float32), np.zeros(1, np.int64)
+        # More scenarios than any model has knots choose no other method.
+        *shape, scenarios = self._empty().shape[1:]
+        sums = np.zeros((1, *shape, min(scenarios, FINE_KNOTS)))
+        add_totals(model, features, Terms(first, one, one, one, 0.0), None, sums, 0, options)
+        related = model.group_correlation is not None or model.period_correlation is not None
+        if related and not is_stochastic(model, options):
+            add_totals(
+                model, features, Terms(first, one, one, one, 0.0), Grouping(first, first), sums, 0, options
+            )
+
+    def _empty(self) -> np.ndarray:
+        return Tally.empty(self.model, self.request, self.options).sums
 
     def run(
         self,
@@ -74,6 +100,7 @@ def file_totals(
             raise FollmerError("only a run on a cluster has parts")
         else:
             with open_table(path, encoding, model.encoder.used, sheet) as table:
+                job = replace(job, options=options_here(job, lambda: estimated_rows(path, table)))
                 total = max(estimated_rows(path, table), 1) if bar else 1
                 with closing(table.batches(batch_rows(model))) as batches:
                     tally, notices = job.run(
@@ -99,7 +126,8 @@ def _on_cluster(
     size = whole_number("the rows in a part", usual if part_rows is None else part_rows, 1, 2**62)
     count = sum(1 for _ in dataset.parts(size))
     with connected(client) as cluster:
-        sent = replace(job, options=replace(job.options, threads=cluster.threads(job.options.threads)))
+        options = options_on_cluster(job, sum(dataset.files.values()), cluster)
+        sent = replace(job, options=replace(options, threads=cluster.threads(options.threads)))
         results = cluster.map(_sum_part, (sent, dataset.schema, stamps_of(dataset)), dataset.parts(size))
         for done, (_, (own, heard)) in enumerate(results, 1):
             tally.absorb(own)

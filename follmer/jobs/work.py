@@ -6,7 +6,7 @@ Noise is keyed by a row's number in the whole table, so the two give the same re
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,7 +20,6 @@ from follmer.engine.limits import draw_count, one_of
 from follmer.engine.model import Model
 from follmer.engine.options import Options
 from follmer.engine.placement import Work
-from follmer.engine.selfcheck import GpuFailure
 from follmer.engine.shocks import grouping
 from follmer.errors import FollmerError
 from follmer.jobs.long_rows import draw_in_parts
@@ -183,20 +182,12 @@ class Job:
     keep: tuple[str, ...]  # columns to carry to the output
     values_a_row: int
 
-    def on(self, backend: str) -> "Job":
-        return replace(self, options=replace(self.options, backend=backend))
+    def estimate(self, rows: float) -> Work:
+        return self.work.estimate(self.model, self.options, rows)
 
-    def repays_a_gpu(self, rows: float, threads: int | None) -> bool:
-        return self.work.estimate(self.model, self.options, rows).repays_a_gpu(threads)
-
-    def gpu_failure(self) -> GpuFailure | None:
-        """Why this machine's GPU cannot do the job, from a trial on one made-up row."""
+    def rehearse(self, options: Options) -> None:
         piece = Piece(0, np.zeros((1, self.model.encoder.width), np.float32), None)
-        try:
-            self.work.rehearse(self.model, piece, self.on("triton").options)
-        except GpuFailure as failure:
-            return failure
-        return None
+        self.work.rehearse(self.model, piece, options)
 
     def path(self) -> str:
         """What runs it on this machine."""

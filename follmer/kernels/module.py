@@ -50,7 +50,8 @@ def sampling_precision(device: torch.device, half_precision: bool) -> Iterator[N
         stack.enter_context(mixed_precision(device, half_precision))
         if device.type == "cuda" and not half_precision:
             stack.enter_context(LAUNCHING)  # the settings are the whole process's
-            for library in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
+            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            for library in (convolutions, torch.backends.cuda.matmul):
                 stack.callback(setattr, library, "fp32_precision", library.fp32_precision)
                 library.fp32_precision = "ieee"
         yield

@@ -10,7 +10,7 @@ from follmer.engine.laws import RowLaws, is_stochastic, knot_count, rows_per_chu
 from follmer.engine.limits import MAX_DRAWS, require_memory
 from follmer.engine.model import Model
 from follmer.engine.options import Options
-from follmer.engine.placement import Work, gpu_draws, run_on_best
+from follmer.engine.placement import Work, run_on_best
 from follmer.errors import FollmerError
 from follmer.kernels.law_spec import Counters
 
@@ -51,8 +51,10 @@ def over_chunks(
 
     def job(options: Options) -> np.ndarray:
         if options.backend == "triton" and on_gpu is not None:
+            from follmer.engine.gpu_jobs import GpuDraws
+
             noise, counters = on_gpu.noise, Counters(np.zeros(model.replicates, np.uint64))
-            drawn = gpu_draws(model, options, noise.shape[1], counters, noise, method_draws=MAX_DRAWS)
+            drawn = GpuDraws(model, options, noise.shape[1], counters, noise, method_draws=MAX_DRAWS)
             drawn.reduce(features, out, on_gpu.reduce)
             return out
         size = rows_per_chunk(model, draws, options)

@@ -9,7 +9,7 @@ from follmer.engine.limits import draw_count, require_memory
 from follmer.engine.model import Model
 from follmer.engine.options import Options, table_for
 from follmer.engine.shocks import default_groups, grouping
-from follmer.engine.totals import add_totals
+from follmer.engine.totals import add_sums, add_totals
 from follmer.errors import FollmerError
 from follmer.kernels.totals_spec import Terms
 from follmer.phrases import named_rows
@@ -73,11 +73,7 @@ class Tally:
     def absorb(self, other: "Tally") -> None:
         """Add another part of the table."""
         places = self._place(list(other.places), [other.rows[place] for place in other.places.values()])
-        before, added = self.sums[places], other.sums[: len(places)]
-        after = before + added
-        taken = after - before
-        after[..., 1, :] += ((before - (after - taken)) + (added - taken))[..., 0, :]
-        self.sums[places] = after
+        add_sums(self.sums, places, other.sums[: len(places)])
         self.by, self.dates, self.shared = other.by, other.dates, other.shared
 
     def result(self, model: Model, request: TotalsRequest) -> Totals:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from follmer.engine.backends import get_sampler
+from follmer.engine.backends import get_sampler, or_on_cpu
 from follmer.engine.debiasing import Debiasing
 from follmer.engine.laws import states
 from follmer.engine.limits import one_of, whole_number
@@ -61,6 +61,16 @@ def bootstrap_model(
     workers: Workers = IN_TURN,
 ) -> Model:
     """`data` must be prepared without target means. Replicate 0 of the result is the fit to it."""
+
+    def job(backend: str) -> Model:
+        return _bootstrap(data, replace(settings, backend=backend), plan, seed, progress, workers)
+
+    return or_on_cpu(settings.backend, job)
+
+
+def _bootstrap(
+    data: TrainingSet, settings: Settings, plan: Plan, seed: int, progress: Progress, workers: Workers
+) -> Model:
     data, paper = without_slips(data), plan.procedure == "paper"
     if paper and data.groups is not None:
         raise FollmerError(

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from follmer.engine.backends import torch_device, usable_device, warn_of_cpu
-from follmer.engine.selfcheck import GpuFailure, checked_trainer
+from follmer.engine.backends import or_on_cpu, torch_device, usable_device
+from follmer.engine.selfcheck import checked_trainer
 from follmer.errors import FollmerError
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.cpu.trainer import CpuTrainer
@@ -83,14 +83,13 @@ def make_trainer(
         from follmer.kernels.reference_trainer import ReferenceTrainer
 
         return ReferenceTrainer(problem, members, start, torch_device())
-    if backend == "triton":
-        try:
-            return checked_trainer(problem, members, start)
-        except GpuFailure as failure:
-            if settings.backend != "auto":
-                raise
-            warn_of_cpu(failure)
-    return CpuTrainer(problem, members, start, settings.threads)
+
+    def made(name: str) -> StackTrainer:
+        if "cpu" in (backend, name):
+            return CpuTrainer(problem, members, start, settings.threads)
+        return checked_trainer(problem, members, start)
+
+    return or_on_cpu(settings.backend, made)
 
 
 def take_round(trainer: Trainer, members: int, steps: range, rate: float) -> np.ndarray:

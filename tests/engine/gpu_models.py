@@ -7,6 +7,7 @@ import numpy as np
 from follmer.engine.conditioner import Conditioner, Ensemble
 from follmer.engine.extrapolation import Extrapolation
 from follmer.engine.model import Knots, Model, Solver
+from follmer.engine.relations import LOWER, Relations
 from follmer.engine.response import Response
 from follmer.engine.solvers import solver_table
 from follmer.kernels.law_spec import Curve, Support
@@ -20,6 +21,7 @@ X = np.random.default_rng(0).normal(size=(60, 3))
 AMOUNTS = Support(floor=0, softness=0.5, least=1e-300, masses=np.zeros(1))
 INNER_MASS = Support(masses=np.array([1.5]))
 COUNTS = Support(step=1, least=1, masses=np.array([0.0]))
+ORDERED = Relations(np.array([[1.0, LOWER, 1, -1, 1, 0]]), np.zeros(2))  # b ≥ a − 1
 
 
 def extrapolation(rng, replicates, targets):
@@ -68,7 +70,9 @@ def made_up(supports, replicates=1, generator=False, exposure=None, plain=False)
     names = tuple("abc"[:targets])
     return Model(
         kind="bootstrap" if replicates > 1 else "flow",
-        response=Response(names, False, np.full(targets, 1.0), np.linspace(1, 2, targets), tuple(supports)),
+        response=Response(
+            names, False, np.full(targets, 1.0 + 3 * generator), np.linspace(1, 2, targets), tuple(supports)
+        ),
         objective="velocity",
         time_range=(0.0, 1.0),
         solver=Solver("multistep", 2, solver_table("multistep", 2), False, 0.0),
@@ -78,6 +82,7 @@ def made_up(supports, replicates=1, generator=False, exposure=None, plain=False)
         field=random_network(replicates, [targets + 5 + summaries, 16, targets]),
         residuals=curve(17),
         knots=Knots(9, shifts if generator else None, 0.0) if targets == 1 and not plain else None,
+        group_correlation=np.linspace(0.3, 0.5, targets),
         margins=curve(7) if targets > 1 and masses else None,
     )
 
@@ -92,7 +97,7 @@ MODELS = {
     "generator": lambda: made_up([AMOUNTS], generator=True, exposure=2),
     "replicates": lambda: made_up([INNER_MASS], replicates=2),
     "one shape": lambda: unconditional(made_up([COUNTS], replicates=2)),
-    "several": lambda: made_up([Support(), AMOUNTS], replicates=2),
+    "several": lambda: replace(made_up([Support(), AMOUNTS]), relations=ORDERED),
     "plain": lambda: made_up([Support(floor=0, plateaus=np.array([[1.0, 0.5]]))], plain=True),
 }
 

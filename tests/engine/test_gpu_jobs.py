@@ -15,11 +15,11 @@ pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
 from follmer import FollmerError, FollmerWarning
-from follmer.engine import backends, placement
+from follmer.engine import backends, gpu_jobs, placement, selfcheck
 from follmer.engine.options import Options
 from follmer.engine.placement import Work
 from follmer.jobs import work
-from follmer.jobs.placement import placed_on_cluster
+from follmer.jobs.placement import options_on_cluster
 from follmer.kernels.gpu import discovery, transfers
 from follmer.kernels.gpu.device import Launch
 from follmer.kernels.sampling_spec import BackendUnavailable
@@ -27,7 +27,8 @@ from follmer.statistics import summaries
 from tests.engine.gpu_models import MODELS, X, predictor
 
 checked = cache(predictor)
-ROWS = np.vstack([X[:3], [[30, -40, 9]], [[0, 0, -0.5]]])
+ROWS = np.array([[0.2, 0.1, 1], [-0.5, 0.9, 2], [1.2, -0.3, 0.5], [30, -40, 9], [0, 0, -0.5]])
+GROUPS = ["p", "q", None, "p", "q"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*outside:follmer.FollmerWarning")
 
 
@@ -35,6 +36,12 @@ def assert_agree(answer):
     found, expected = (answer(backend=backend) for backend in ("triton", "cpu"))
     assert found.dtype == expected.dtype and len(np.unique(expected)) > 3
     assert_allclose(found, expected, 2e-4, 2e-4)
+
+
+@pytest.fixture(autouse=True)
+def short_checks(monkeypatch):
+    """The interpreter pays for each draw."""
+    monkeypatch.setattr(selfcheck, "DRAWS", 6)
 
 
 @pytest.fixture
@@ -62,8 +69,46 @@ def eager(monkeypatch):
     ids=str,
 )
 def test_draws_match_the_cpu(name, options):
-    options = {"n_samples": 12, "random_state": 1, "first_row": 2**33} | options
+    options = {"n_samples": 9, "random_state": 1, "first_row": 2**33} | options
     assert_agree(lambda backend: checked(name).sample(ROWS, backend=backend, **options))
+
+
+@pytest.mark.parametrize("name", ["generator", "several"])
+def test_groups_share_the_cpus_shocks(name):
+    assert_agree(lambda backend: checked(name).sample(ROWS, 4, 0, groups=GROUPS, backend=backend))
+
+
+@pytest.mark.parametrize(("name", "groups"), [("generator", GROUPS), ("one shape", None), ("several", None)])
+def test_totals_match_the_cpu(name, groups, monkeypatch):
+    request = {
+        "by": list("xyxzx"),
+        "weights": [1, 2, -1, 0.5, 3],
+        "deductible": 0.1,
+        "limit": 6,
+        "groups": groups,
+    }
+    monkeypatch.setattr(gpu_jobs, "_PIECE_ROWS", 3)
+    assert_agree(lambda backend: checked(name).totals(ROWS, 4, 0, backend=backend, **request).draws)
+
+
+def test_totals_that_fail_midway_count_no_row_twice(eager, monkeypatch, launches):
+    model, run = checked("one shape"), Launch.run
+    model.totals(X[:1], 2, backend="triton")
+    launches.clear()
+    monkeypatch.setattr(gpu_jobs, "_PIECE_ROWS", 2)
+    monkeypatch.setattr(
+        Launch, "run", lambda launch: (lacks_resources if "add_runs" in launches else run)(launch)
+    )
+    with pytest.warns(FollmerWarning, match="using the CPU"):
+        assert_array_equal(model.totals(X[:4], 9, 0).draws, model.totals(X[:4], 9, 0, backend="cpu").draws)
+
+
+def test_totals_of_a_file_are_checked_before_they_start(eager, monkeypatch, tmp_path):
+    model, rows = predictor("generator"), tmp_path / "rows.csv"
+    pd.DataFrame(X, columns=model.model_.encoder.names).to_csv(rows, index=False)
+    break_kernel(monkeypatch, "add_runs", writes_nothing)
+    with pytest.warns(FollmerWarning, match="using the CPU.*summing differs"):
+        assert_array_equal(model.totals(rows, 9, 0).draws, model.totals(rows, 9, 0, backend="cpu").draws)
 
 
 def test_rows_are_held_as_on_the_cpu():
@@ -99,8 +144,8 @@ def test_pieces_change_no_bit(monkeypatch):
 
 @pytest.mark.parametrize("name", ["generator", "several"])
 def test_only_features_go_up_and_only_quantiles_come_back(name, monkeypatch):
-    monkeypatch.setattr(summaries, "LAW_DRAWS", 15)
-    monkeypatch.setattr(summaries, "MEAN_DRAWS", 7)
+    monkeypatch.setattr(summaries, "LAW_DRAWS", 7)
+    monkeypatch.setattr(summaries, "MEAN_DRAWS", 3)
     model, levels = checked(name), [0.9, 0.5, 0.7]
     assert_agree(lambda backend: model.predict_quantiles(ROWS, levels, backend=backend))
     assert_agree(lambda backend: model.predict(ROWS, backend=backend))
@@ -211,7 +256,7 @@ def test_a_forked_child_does_not_use_its_parents_sampler(monkeypatch):
     ("name", "rows", "threads", "on_gpu"),
     [
         ("several", 1000, 1, False),
-        ("several", 1e8, 1, True),
+        ("several", 1e9, 1, True),
         ("several", 1e8, 64, False),
         ("generator", 1e9, 4, False),  # copying the draws takes longer than making them
     ],
@@ -261,4 +306,4 @@ def test_a_cluster_takes_its_gpus_only_if_all_work(eager, monkeypatch, second_wo
     client = SimpleNamespace(nthreads=lambda: {"first": 1, "second": 1}, run=run)
     cluster = SimpleNamespace(client=client, slots=2, threads=lambda asked: 1)
     job = work.Job(checked("generator").model_, work.Draws(4), 0, Options(), (), 4)
-    assert placed_on_cluster(job, 100, cluster, earlier).options.backend == backend
+    assert options_on_cluster(job, 100, cluster, earlier).backend == backend

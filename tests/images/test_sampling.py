@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from follmer import FollmerError, load
+from follmer import FollmerError, FollmerWarning, load
 from follmer.engine.options import Options
 from follmer.engine.solvers import SOLVERS
 from follmer.images.field import Field
@@ -56,6 +56,16 @@ def test_a_replayed_graph_agrees_with_the_cpu_over_several_chunks(own_module, by
         fused, plain = (model.sample(X, 700, 5, backend=name, **options) for name in ("triton", "cpu"))
         assert np.abs(fused - plain).mean() < 0.01 * plain.std()  # cuDNN may use TF32
         assert sampler_for(model.model_, Options(backend="triton")).graph is not None
+
+
+def test_a_faulty_update_kernel_is_caught_before_it_draws(gaussian, monkeypatch):
+    monkeypatch.setattr("follmer.kernels.gpu.device.Launch.run", lambda launch: None)
+    monkeypatch.setattr("follmer.engine.backends.has_gpu_driver", lambda: True)
+    with pytest.raises(FollmerError, match="update kernel differs from the CPU"):
+        gaussian.sample([0], backend="triton", steps=2)
+    with pytest.warns(FollmerWarning, match="using the CPU"):
+        drawn = gaussian.sample([0], 1, 0, steps=2)
+    np.testing.assert_array_equal(drawn, gaussian.sample([0], 1, 0, backend="cpu", steps=2))
 
 
 def test_the_fused_update_takes_given_noise(gaussian):

@@ -15,6 +15,7 @@ import torch
 from follmer.kernels.gpu.device import Device
 
 Piece = TypeVar("Piece")
+Upload = Callable[[np.ndarray, torch.dtype], torch.Tensor]  # a channel's `upload`, or a device's `tensor`
 
 PIECE_BYTES = 1 << 25  # a piece's inputs and results together, which bounds device and pinned memory
 CHANNELS = 3

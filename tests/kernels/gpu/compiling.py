@@ -18,6 +18,7 @@ from follmer.kernels.gpu.discovery import SHARED_LIMITS
 from follmer.kernels.law_spec import Counters
 from follmer.kernels.training_spec import Loss
 from tests.kernels.cases import random_batch, random_flow, random_network, random_problem
+from tests.kernels.law_cases import SUPPORTS, random_laws
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,11 @@ def ensemble(card, features=40, sizes=(64, 64, 64, 64, 2), folds=8, rows=3):
     FusedEnsemble(network, folds, ramps, card)(torch.zeros(rows, features), torch.zeros(1, rows, sizes[-1]))
 
 
-def laws(card, support="positive", rows=5, draws=1000, first=0):
+def laws(card, support="zeros", rows=5, draws=1000, first=0):
     from follmer.kernels.gpu.laws.device_laws import rising_knots
     from follmer.kernels.gpu.laws.extrapolation import Ranges
     from follmer.kernels.gpu.laws.rows import TargetOutputs
-    from tests.kernels.gpu.law_cases import SUPPORTS, laws_on, random_laws, scores_on
+    from tests.kernels.gpu.law_cases import laws_on, scores_on
 
     own, outputs = laws_on(card, random_laws(SUPPORTS[support], 1, rows)), torch.zeros(1, rows, 3)
     terms = Ranges(torch.zeros(3, 40), own.rules[None], own.rules[None], first)(torch.zeros(rows, 40))[1]
@@ -118,6 +119,24 @@ def laws(card, support="positive", rows=5, draws=1000, first=0):
     rising_knots(torch.zeros(rows, 33), 4.0)
     own.residuals.of_target(torch.zeros(1, rows, draws, 2), first % 2)
     own.draw(scores_on(card, Counters(np.zeros(1, np.uint64), first, first)), torch.zeros(1, rows, draws))
+
+
+def totals(card, rows=5, draws=1000, first=0):
+    from follmer.kernels.gpu.laws.totals import DeviceShock, DeviceTerms
+    from tests.kernels.gpu.law_cases import laws_on, random_terms, scores_on
+
+    own, terms = (
+        laws_on(card, random_laws(SUPPORTS["zeros"], 1, rows)),
+        DeviceTerms(random_terms(rows), card.tensor),
+    )
+    counters = scores_on(card, Counters(np.zeros(1, np.uint64), first, first))
+    shock = DeviceShock(
+        counters.keys, counters.keys, torch.zeros(1, rows, 4), (True, not first, False, False)
+    )
+    drawn = torch.zeros(1, rows, draws, 2)[..., first % 2]
+    shock.scores(first, drawn)
+    terms.sum_draws(drawn.double())
+    terms.add(terms.sum_laws(own, counters, shock, draws), torch.zeros(4, 1, 2, draws).double())
 
 
 def trainer(card, loss=Loss.FIELD, steps=range(1), members=1, judge=False, **shape):

@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
+from itertools import chain
 
 import pytest
 
@@ -59,7 +60,9 @@ def test_an_ensemble_that_the_rule_admits_fits_the_chip(offline, capability, siz
 
 @pytest.mark.parametrize("capability", [*SHARED_LIMITS, 100])
 def test_the_kernels_without_products_compile_without_spills(offline, capability):
-    for used in offline(capability, compiling.laws) + offline(capability, compiling.update):
+    for used in chain(
+        *(offline(capability, case) for case in (compiling.laws, compiling.totals, compiling.update))
+    ):
         assert not used.spill_bytes and used.shared_bytes <= 48 * 1024  # what every chip has
 
 
@@ -85,6 +88,7 @@ def test_the_trainer_fits_the_chip_and_uses_tensor_cores(offline, capability, sh
         (compiling.field, {"replicates": 3, "steps": 16, "rows": 16, "draws": 1, "first_row": 2**40}),
         (compiling.ensemble, {"rows": 64}),
         (compiling.laws, {"rows": 16, "draws": 1, "first": 1}),
+        (compiling.totals, {"rows": 16, "draws": 1, "first": 1}),
         (compiling.trainer, {"members": 3, "features": 0, "batch": 512, "rows": 304, "steps": range(1, 17)}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

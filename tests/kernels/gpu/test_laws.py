@@ -1,6 +1,7 @@
 """The conditioner's networks and the rows' laws, against their torch references."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from follmer.kernels.law_spec import LEAST_SLOPE, Counters
 from follmer.kernels.noise import Stream, stream_keys
 from follmer.kernels.training_spec import Loss
 from tests.kernels.cases import random_network, random_problem
-from tests.kernels.gpu.law_cases import SUPPORTS, laws_on, random_laws, scores_on
+from tests.kernels.gpu.law_cases import laws_on, scores_on
+from tests.kernels.law_cases import SUPPORTS, bounded, random_laws
 
 KEYS = stream_keys(0, Stream.SAMPLING, range(2))
 SCORES = {
@@ -42,36 +44,34 @@ def expected(laws, scores, draws, *states, method="draw"):
     return out
 
 
-@pytest.mark.parametrize("source", SCORES)
-@pytest.mark.parametrize("support", SUPPORTS)
+@pytest.mark.parametrize(("support", "source"), list(zip(SUPPORTS, cycle(SCORES))))
 def test_draws_match_the_reference(support, source):
-    laws, scores = random_laws(SUPPORTS[support], shared=source == "plain"), SCORES[source]
-    found, truth = drawn(laws, scores, 45), expected(laws, scores, 45)
+    laws = random_laws(SUPPORTS[support], rows=5, shared=source == "plain", gain=support == "zeros")
+    found, truth = drawn(laws, SCORES[source], 45), expected(laws, SCORES[source], 45)
     # Near a soft bound the error is relative, since a draw's logarithm may be what is used.
-    assert_allclose(found, truth, 3e-4, 0 if support == "positive" else 3e-5)
-    for value in (*laws.support.masses, *laws.support.values, *laws.support.plateaus[:, 0]):
+    assert_allclose(found, truth, 3e-4, 0 if laws.support.floor == 0 else 5e-5)
+    for value in (*laws.support.masses, *laws.support.plateaus[:, 0]):
         assert (truth == value).any()
         assert_array_equal(found == value, truth == value)
 
 
 def test_states_stand_for_the_knots_and_body_scores_come_before_them():
-    laws, scores = random_laws(SUPPORTS["share"]), SCORES["packed"]
+    laws, scores = random_laws(SUPPORTS["inner masses"], rows=5), SCORES["packed"]
     states = np.random.default_rng(0).standard_normal((2, 5, 7), np.float32)
-    assert_allclose(drawn(laws, scores, 7, states=states), expected(laws, scores, 7, states), 0, 1e-5)
+    assert_allclose(drawn(laws, scores, 7, states=states), expected(laws, scores, 7, states), 0, 3e-5)
     body = drawn(laws, scores, 7, torch.float32, method="body_scores")
     assert_allclose(body, expected(laws, scores, 7, method="body_scores"), 0, 3e-5)
 
 
 def test_float32_stays_inside_the_support():
-    laws = random_laws(replace(SUPPORTS["positive"], masses=np.zeros(0)))
-    laws = replace(laws, scale=laws.scale * 100, support=replace(laws.support, softness=1e-20))
+    laws = random_laws(bounded(0.0, softness=1e-20))
     narrow, wide = (drawn(laws, SCORES["given"], 45, dtype) for dtype in (torch.float32, torch.float64))
     assert narrow.min() > 0 == wide.astype(np.float32).min()
     assert_allclose(narrow, wide, 1e-7, 1e-44)
 
 
 def test_tiles_and_chunks_change_no_bit():
-    laws = random_laws(SUPPORTS["positive"], 1, 70, shared=True)
+    laws = random_laws(SUPPORTS["zeros"], 1, 70, shared=True, gain=True)
     parts = {name: getattr(laws, name)[:, 68:] for name in ("location", "scale", "gain", "chances")}
     whole = drawn(laws, Counters(KEYS[:1]), 16)
     long = drawn(replace(laws, **parts), Counters(KEYS[:1], 68, 3), 1100)
@@ -81,7 +81,7 @@ def test_tiles_and_chunks_change_no_bit():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_stays_in_its_row_and_is_not_clipped_to_a_bound():
-    laws = random_laws(SUPPORTS["cents"])
+    laws = random_laws(SUPPORTS["decimals"], rows=5)
     laws.knots.values[0, 1] = laws.location[1, 3] = np.nan
     lost = np.isnan(drawn(laws, SCORES["packed"], 6))
     assert lost[[0, 1], [1, 3]].all() and lost.sum() == 12

@@ -73,7 +73,7 @@ class DeviceLaws:
     rules: torch.Tensor  # see `support_rules`
     residuals: DeviceCurve
     knots: DeviceCurve
-    units: torch.Tensor  # (replicates, rows, 3), float64: location, scale and gain
+    units: torch.Tensor  # (replicates, rows, 4), float64: see `steps.UNITS`
     chances: torch.Tensor | None
     edges: torch.Tensor
 
@@ -114,37 +114,33 @@ class DeviceLaws:
     def _launch(
         self, scores: DeviceScores, out: torch.Tensor, states: torch.Tensor | None, body_scores: bool
     ) -> None:
-        replicates, rows, draws = out.shape
         given = scores if isinstance(scores, torch.Tensor) else None
-        source = {"keys": None, "first_row": 0, "first_draw": 0, "PACKED": False}
+        source: dict[str, Any] = {"keys": None, "first_row": 0, "PACKED": False}
         first_draw = 0
         if isinstance(scores, DeviceCounters):
             first_draw = scores.first_draw
             source = {"keys": scores.keys, "first_row": scores.first_row, "PACKED": scores.packed}
-        quads = cdiv(first_draw % 4 + draws, 4)
-        bits = lane_bits(quads)
-        row_tiles, draw_tiles = cdiv(rows, BLOCK >> bits), cdiv(quads, 1 << bits)
+        programs, tiles = tiling(out.shape, first_draw)
         own = {
-            **source,
-            "first_draw": first_draw,
             "out": out,
             **strides("out", out, ("replicate", "row", "draw")),
             "given": given,
             **strides("given", given, ("replicate", "row", "draw")),
             "states": states,
-            "draws": draws,
-            "lane_bits": bits,
-            "row_tiles": row_tiles,
-            "draw_tiles": draw_tiles,
             "BODY_SCORES": body_scores,
-            "BLOCK": BLOCK,
         }
-        Launch(kernels.draw_laws, replicates * row_tiles * draw_tiles, self.arguments | own).run()
+        Launch(kernels.draw_laws, programs, self.arguments | source | tiles | own).run()
 
 
-def lane_bits(quads: int) -> int:
-    """Log₂ of a row's Philox calls in one tile: the most that leave an eighth idle at most."""
-    return sum(8 * (-quads % (1 << bits)) <= quads for bits in range(1, BLOCK.bit_length()))
+def tiling(shape: tuple[int, ...], first_draw: int) -> tuple[int, dict[str, Any]]:
+    """The programs that cover (replicates, rows, draws), and the arguments of `kernels.tile_places`."""
+    replicates, rows, draws = shape
+    quads = cdiv(first_draw % 4 + draws, 4)
+    # A row takes as many of a tile's Philox calls as leave an eighth idle at most.
+    bits = sum(8 * (-quads % (1 << bits)) <= quads for bits in range(1, BLOCK.bit_length()))
+    tiles = {"row_tiles": cdiv(rows, BLOCK >> bits), "draw_tiles": cdiv(quads, 1 << bits)}
+    sizes = {"first_draw": first_draw, "draws": draws, "lane_bits": bits, "BLOCK": BLOCK}
+    return replicates * tiles["row_tiles"] * tiles["draw_tiles"], tiles | sizes
 
 
 def rising_knots(shifts: torch.Tensor, reach: float) -> DeviceCurve:

@@ -19,6 +19,7 @@ from follmer.kernels.gpu.noise import four_normals, uniform
 LEAST_SLOPE = tl.constexpr(law_spec.LEAST_SLOPE)
 # Triton would compile again when one of these is 1 or a multiple of 16.
 LAW_SIZES = ("rows", "knot_count", "knot_replicate", "knot_row", "residual_count")
+TILE_SIZES = ("first_draw", "draws", "lane_bits", "row_tiles", "draw_tiles")
 
 
 @triton.jit
@@ -36,6 +37,38 @@ def law_at(laws: tl.tuple, replicate: tl.tensor, row: tl.tensor, MASSES: tl.cons
         units + number * UNITS,
         stretches + number * (3 * MASSES + 1),
     )
+
+
+@triton.jit
+def tile_places(
+    rows: tl.tensor, first_draw: tl.tensor, draws: tl.tensor,
+    lane_bits: tl.tensor, row_tiles: tl.tensor, draw_tiles: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """This program's tile, which is `BLOCK / lanes` rows by `lanes` Philox calls of four draws each.
+
+    It gives the replicate, columns of rows and of the calls' global numbers, the draws, and which are real.
+    """
+    program, place = tl.program_id(0), tl.arange(0, BLOCK)[:, None]
+    replicate = (program // draw_tiles // row_tiles).to(tl.int64)
+    row = (program // draw_tiles % row_tiles).to(tl.int64) * (BLOCK >> lane_bits) + (place >> lane_bits)
+    quad = ((program % draw_tiles).to(tl.int64) << lane_bits) + (place & ((1 << lane_bits) - 1))
+    draw = 4 * quad + tl.arange(0, 4)[None, :] - (first_draw & 3)
+    real = (row < rows) & (draw >= 0) & (draw < draws)
+    return replicate, tl.minimum(row, rows - 1), (first_draw >> 2) + quad, draw, real
+
+
+@triton.jit
+def counted_scores(
+    law: tl.tuple, key: tl.tensor, row: tl.tensor, quad: tl.tensor, PACKED: tl.constexpr, MASSES: tl.constexpr
+) -> tl.tuple:
+    """Step 1, from `Counters`. `row` and `quad` are global."""
+    if PACKED:
+        word = packed_words(key, row, quad)
+        score, hit = choose(law, uniform(word), uniform(word ^ 0xFFFFFFFF), MASSES)
+    else:
+        draw = 4 * quad + tl.arange(0, 4)[None, :]
+        score, hit = choose_by_score(law, four_normals(key, row, draw, tl.zeros_like(draw))[0], MASSES)
+    return score, hit
 
 
 @triton.jit(do_not_specialize=(*LAW_SIZES, "count"))
@@ -75,7 +108,7 @@ def place_masses(
 
 @triton.jit(
     do_not_specialize=(
-        *LAW_SIZES, "draws", "first_row", "first_draw", "lane_bits", "row_tiles", "draw_tiles",
+        *LAW_SIZES, *TILE_SIZES, "first_row",
         "given_replicate", "given_row", "given_draw", "out_replicate", "out_row", "out_draw",
     ),
     do_not_specialize_on_alignment=("out", "given"),
@@ -91,20 +124,10 @@ def draw_laws(
     states: tl.tensor, draws: tl.int64, lane_bits: tl.int32, row_tiles: tl.int32, draw_tiles: tl.int32,
     PACKED: tl.constexpr, BODY_SCORES: tl.constexpr, MASSES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile is `BLOCK / lanes` rows by `lanes` Philox calls, of four draws each.
-
-    Names that end in an axis are strides. `given` or `keys` is None, and `states` may be.
-    """
-    program = tl.program_id(0)
-    replicate = (program // draw_tiles // row_tiles).to(tl.int64)
-    place = tl.arange(0, BLOCK)[:, None]
-    wanted_row = (program // draw_tiles % row_tiles).to(tl.int64) * (BLOCK >> lane_bits) + (
-        place >> lane_bits
+    """Names that end in an axis are strides. `given` or `keys` is None, and `states` may be."""
+    replicate, row, quad, draw, real = tile_places(
+        rows, first_draw, draws, lane_bits, row_tiles, draw_tiles, BLOCK
     )
-    row = tl.minimum(wanted_row, rows - 1)
-    quad = ((program % draw_tiles).to(tl.int64) << lane_bits) + (place & ((1 << lane_bits) - 1))
-    draw = 4 * quad + tl.arange(0, 4)[None, :] - (first_draw & 3)
-    real = (wanted_row < rows) & (draw >= 0) & (draw < draws)
     laws = (
         rules, units, stretches, rows, knots, knot_count, knot_reach, knot_replicate, knot_row,
         residuals, residual_count, residual_reach,
@@ -114,12 +137,8 @@ def draw_laws(
     if given is not None:
         score = tl.load(given + replicate * given_replicate + row * given_row + draw * given_draw, real, 0.0)
         score, hit = choose_by_score(law, score, MASSES)
-    elif PACKED:
-        word = packed_words(keys + replicate, first_row + row, (first_draw >> 2) + quad)
-        score, hit = choose(law, uniform(word), uniform(word ^ 0xFFFFFFFF), MASSES)
     else:
-        score = four_normals(keys + replicate, first_row + row, first_draw + draw, tl.zeros_like(draw))[0]
-        score, hit = choose_by_score(law, score, MASSES)
+        score, hit = counted_scores(law, keys + replicate, first_row + row, quad, PACKED, MASSES)
 
     if BODY_SCORES:
         result = score

@@ -49,16 +49,18 @@ def describe_rows(
         excess = clip(tl.abs(mean) - BEND, 0.0, tl.load(constants + 2))
         mean += tl.where(mean < 0, -1.0, 1.0) * (tl.exp(excess) - 1.0 - excess)
         log_scale = clip(tl.load(own + log_scale_at), -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT).to(tl.float64)
-    scale = tl.exp(log_scale)
+    scale, share = tl.exp(log_scale), tl.zeros_like(mean)
     if terms is not None:
         own_terms = terms + number % rows * TERMS
         added = tl.load(own_terms + 2) + tl.load(own_terms + 3) * scale * scale
         mean += tl.load(own_terms) + tl.load(own_terms + 1) * mean
         mean += tl.load(constants + 3 + number // rows) * tl.sqrt(added)
+        share = added / (scale * scale + added)
         scale = tl.sqrt(scale * scale + added)
     unit = tl.load(constants + 1)
     tl.store(units + number * UNITS, tl.load(constants) + unit * mean, real)
     tl.store(units + number * UNITS + 1, unit * scale, real)
+    tl.store(units + number * UNITS + 3, share, real)
 
     gain = tl.full((BLOCK,), 1.0, tl.float64)
     if MASSES > 0:

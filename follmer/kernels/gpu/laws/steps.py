@@ -16,7 +16,7 @@ HARDNESS, GRID_RATE, GRID_SHIFT, LEAST_32, GREATEST_32 = map(tl.constexpr, range
 FLOOR, CEILING, SOFTNESS, STEP, ORIGIN, DIVISOR, LEAST, GREATEST, _, VALUES, PLATEAUS, LISTS = (
     tl.constexpr(len(DERIVED_RULES) + place) for place in range(len(law_spec.RULES) + 4)
 )
-UNITS = tl.constexpr(3)  # a row's location, scale and gain
+UNITS = tl.constexpr(4)  # a row's location, scale and gain, and the share of its variance from extrapolation
 LINK_REACH = tl.constexpr(law_spec.LINK_REACH)
 PACKED_SLOT = tl.constexpr(law_spec.PACKED_SLOT)
 INFINITY = tl.constexpr(float("inf"))
