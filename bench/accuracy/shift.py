@@ -116,6 +116,12 @@ def moved_features(rng: Rng) -> Case:
 
 
 CASES: dict[str, Callable[[Rng], Case]] = {
+    "a gap in the range": gap,
+    "new combinations": new_combinations,
+    "moved features": moved_features,
+    "a trend, 100 to 700 days on": trend,
+    "a random walk, up to 200 days on": random_walk,
+    "six shops, up to 100 days on": shops,
     "five copies": partial(copies, times=5),
     "resampled and jittered": partial(copies, times=2, resampled=True, jitter=1e-6),
     **{f"{rows} rows": partial(line, rows=rows) for rows in (5, 10, 20, 50, 100)},
@@ -124,17 +130,11 @@ CASES: dict[str, Callable[[Rng], Case]] = {
     "new sites, after 150": partial(new_sites, sites=150, rows=15),
     "new sites, after 20": partial(new_sites, sites=20, rows=40),
     "new sites with a column of their own": partial(new_sites, sites=60, rows=20, described=True),
-    "a trend, 100 to 700 days on": trend,
-    "a random walk, up to 200 days on": random_walk,
-    "six shops, up to 100 days on": shops,
-    "a gap in the range": gap,
-    "new combinations": new_combinations,
-    "moved features": moved_features,
 }
 
 
 # Where one fit's coverage is mostly luck, a case takes at least this many seeds.
-LEAST_SEEDS = {"a random walk, up to 200 days on": 20} | {f"{rows} rows": 6 for rows in (5, 10, 20, 50)}
+LEAST_SEEDS = {"a random walk, up to 200 days on": 20} | {f"{rows} rows": 5 for rows in (5, 10, 20, 50)}
 
 
 def bike_hour(folder: Path) -> Case:

@@ -135,7 +135,7 @@ def test_a_damaged_record_is_refused(damage, tmp_path):
 
 def test_a_generator_and_several_targets_extrapolate():
     rng = np.random.default_rng(0)
-    x = rng.uniform(0, 10, (300, 1))
+    x = rng.uniform(-10, 10, (300, 1))
     model = fitted(shift.Case(x, x * [5, -2] + rng.normal(size=(300, 2)), None, None), 100)
     for drawing in (model, model.distill(hidden=(16,), tolerance=0.2)):
         edge, far = drawing.sample([[10.0], [30.0]], 1000, random_state=0)
