@@ -41,6 +41,17 @@ def speed(found: pd.DataFrame) -> str:
     return markdown(method, lines)
 
 
+def tables(found: pd.DataFrame) -> str:
+    errors = (found["total"] - 1).abs()
+    return (
+        f"On {len(found)} public tables, held-out 90% intervals cover "
+        f"{_span(found['coverage'], '{:.0%}')}, with ties split at random. "
+        f"The predicted training total errs by {errors.median():.1%} in the median and "
+        f"{errors.max():.1%} at most, and a point mass's share by at most "
+        f"{100 * found['mass_error'].max():.1f} points. A fit takes {_span(found['seconds'], '{:.0f}')} CPU seconds.\n\n"
+    )
+
+
 def effects(found: pd.DataFrame) -> str:
     lines = (
         {"rows": "clustered" if clustered else "independent", "runs": len(own)}
@@ -122,6 +133,7 @@ def mnist(found: pd.DataFrame) -> str:
 # By result: the section's heading, the benchmark's arguments, and what writes the section.
 SECTIONS: dict[str, tuple[str, str, Callable[[pd.DataFrame], str]]] = {
     "speed-headline": ("Speed", "speed headline DATA", speed),
+    "accuracy-tables": ("Real tables", "accuracy tables DATA", tables),
     "accuracy-shift": ("Rows unlike the training rows", "accuracy shift", shift),
     "accuracy-totals": ("Totals", "accuracy totals DATA", totals),
     "accuracy-effects": ("Confidence intervals", "accuracy effects", effects),

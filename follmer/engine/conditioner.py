@@ -79,8 +79,8 @@ class Conditioner:
 
     def __call__(self, features: np.ndarray, response: Response, threads: int | None = None) -> "Conditioned":
         features = np.ascontiguousarray(features, np.float32)
-        features, terms = self.extrapolation(features) if self.extrapolation else (features, None)
-        return Conditioned(self, response, features, self.outputs(features, threads), terms)
+        held, terms = self.extrapolation(features) if self.extrapolation else (features, None)
+        return Conditioned(self, response, held, self.outputs(held, threads), terms, features)
 
     def outputs(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
         """(replicates, rows, outputs), float32."""
@@ -113,6 +113,7 @@ class Conditioned:
     features: np.ndarray  # (rows, width), float32, held within the training range
     outputs: np.ndarray  # (replicates, rows, outputs), float32
     terms: np.ndarray | None = None  # of `Extrapolation`, if any row lay outside that range
+    given: np.ndarray | None = None  # the features before they were held, whose exposure counts however large
 
     @cached_property
     def conditions(self) -> np.ndarray:
@@ -154,7 +155,9 @@ class Conditioned:
         for mass in range(counts[-1]):
             rate = softplus(self.outputs[..., first + mass].astype(np.float64))
             if not mass and self.conditioner.exposure is not None:
-                rate *= exposures(self.features, self.conditioner.exposure)
+                rate *= exposures(
+                    self.features if self.given is None else self.given, self.conditioner.exposure
+                )
                 gain = gain_of(rate)
             chances[..., mass] = left * np.exp(-rate)
             left = left * -np.expm1(-rate)

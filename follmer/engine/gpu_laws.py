@@ -115,12 +115,13 @@ class GpuRowLaws:
     arrays: GpuModel
     features: torch.Tensor  # (rows, width), float32 and contiguous, held within the training range
     terms: torch.Tensor | None  # (targets, rows, 4), of `Extrapolation`
+    given: torch.Tensor  # the features before they were held
 
     @staticmethod
     def of(model: Model, features: torch.Tensor, options: Options) -> "GpuRowLaws":
         arrays = GpuModel.of(model, required_device())
         held, terms = arrays.ranges(features) if arrays.ranges else (features, None)
-        return GpuRowLaws(model, options, arrays, held, terms)
+        return GpuRowLaws(model, options, arrays, held, terms, features)
 
     @cached_property
     def outputs(self) -> torch.Tensor:
@@ -160,7 +161,7 @@ class GpuRowLaws:
     def marginal(self, target: int, knots: DeviceCurve) -> DeviceLaws:
         own, column = self.arrays.targets[target], self.model.conditioner.exposure
         terms = None if self.terms is None else self.terms[target]
-        exposures = None if column is None else self.features[:, column]
+        exposures = None if column is None else self.given[:, column]
         units, chances = own.outputs.describe(self.outputs, terms, exposures)
         return DeviceLaws(own.rules, own.residuals, knots, units, chances, own.edges)
 

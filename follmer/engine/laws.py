@@ -17,6 +17,7 @@ from follmer.kernels.sampling_spec import Batch, Sampler, adds_noise
 
 FINE_KNOTS = 257  # where the flow itself is asked for
 CHUNK_VALUES = 1 << 22  # in a chunk's conditions and results together
+_FOLDED_KNOTS = 65  # more mark a jump, which the mean's quadrature must be told of
 _IDENTITY = Curve.identity(1, 1)
 
 
@@ -104,12 +105,15 @@ class RowLaws:
         """One target's laws. Of several, it is the map from that target's normal score."""
         response = self.model.response
         support, (chances, gain) = response.supports[target], self.rows.chances_and_gain(target)
+        residuals = self.model.residuals[:, target]
         if knots is None:
             knots = self.knots if self.model.targets == 1 else _IDENTITY
+            if self.model.unconditional and 2 < knots.values.shape[-1] <= _FOLDED_KNOTS:
+                residuals, knots = _folded(knots, self.model), _IDENTITY
         location, scale = self.rows.location_and_scale(target)
         return Laws(
             support,
-            self.model.residuals[:, target],
+            residuals,
             knots,
             location,
             scale,
@@ -188,4 +192,14 @@ def _integrate(sampler: Sampler, batch: Batch, targets: int) -> np.ndarray:
     return out
 
 
+def _folded(knots: Curve, model: Model) -> Curve:
+    """Knots that all rows share, and the residual curve, as one curve. That spares each draw a look-up."""
+    if knots not in _folded_curves:
+        residuals = model.residuals[:, 0]
+        values = [residuals[at](knots[at, 0](residuals.knots)) for at in range(model.replicates)]
+        _folded_curves[knots] = replace(residuals, values=np.array(values, np.float32))
+    return _folded_curves[knots]
+
+
+_folded_curves: "WeakKeyDictionary[Curve, Curve]" = WeakKeyDictionary()
 _shared_knots: "WeakKeyDictionary[Model, dict[tuple[int, bytes], Curve]]" = WeakKeyDictionary()

@@ -94,7 +94,7 @@ class Rows:
                 g("Log", g("Add", g("Exp", g("Neg", g("Abs", logit))), F64(1))),
             )
             if not mass and conditioner.exposure is not None:  # as `exposures` and `gain_of`
-                encoded = g("Max", self._column(self.features, conditioner.exposure), F64(0))
+                encoded = g("Max", self._column(self.encoded, conditioner.exposure), F64(0))
                 far = g("Div", F64(16), g("Max", g("Sub", F64(8), encoded), F64(1e-7)))
                 rate = g("Mul", rate, g("Where", g("Greater", encoded, F64(4)), far, encoded))
                 some = g("Max", rate, F64(1e-8))

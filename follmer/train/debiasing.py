@@ -88,7 +88,13 @@ def chunked_laws(model: Model, rows: Conditioned, options: Options, draws: int) 
         yield RowLaws(
             model,
             options,
-            replace(rows, features=rows.features[own], outputs=rows.outputs[:, own], terms=terms),
+            replace(
+                rows,
+                features=rows.features[own],
+                outputs=rows.outputs[:, own],
+                terms=terms,
+                given=None if rows.given is None else rows.given[own],
+            ),
         )
 
 

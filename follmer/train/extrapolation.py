@@ -16,7 +16,6 @@ from follmer.train.policy import EXTRAPOLATION
 
 Locate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from features to μ and s: (rows, targets)
 _PURPOSE = 17
-_FEATURE_LIMIT = 8  # no encoded number is larger
 
 
 def locator(ensemble: Ensemble, reach: np.ndarray, threads: int | None) -> Locate:
@@ -63,8 +62,6 @@ def fit_extrapolation(
                 slopes[:, side, column] = _edge_slope(features, column, side, count, locate)
     places, values, variances = _unseen(encoder, examples, locate)
     low, high = features[:, :numeric].min(axis=0), features[:, :numeric].max(axis=0)
-    if encoder.exposure is not None:  # it multiplies a rate, however large it is
-        low[encoder.exposure], high[encoder.exposure] = -_FEATURE_LIMIT, _FEATURE_LIMIT
     return Extrapolation(
         low=low,
         high=high,
