@@ -48,7 +48,8 @@ def tables(found: pd.DataFrame) -> str:
         f"{_span(found['coverage'], '{:.0%}')}, with ties split at random. "
         f"The predicted training total errs by {errors.median():.1%} in the median and "
         f"{errors.max():.1%} at most, and a point mass's share by at most "
-        f"{100 * found['mass_error'].max():.1f} points. A fit takes {_span(found['seconds'], '{:.0f}')} CPU seconds.\n\n"
+        f"{100 * found['mass_error'].max():.1f} points. "
+        f"A fit takes {_span(found['seconds'], '{:.0f}')} CPU seconds.\n\n"
     )
 
 

@@ -136,7 +136,9 @@ def fit_ensemble(
     candidates = [
         candidate
         for candidate in CONDITIONER.regularisations
-        if task.examples.rows >= candidate.least_rows and (not candidate.bins or len(ramps(candidate.bins)))
+        if task.examples.rows >= candidate.least_rows
+        and task.features.shape[1] >= candidate.least_features
+        and (not candidate.bins or len(ramps(candidate.bins)))
     ]
     finished: list[Regularisation] = []
 

@@ -15,26 +15,11 @@ from follmer.progress import Progress
 from follmer.train.examples import Examples
 from follmer.train.growth import grown_field
 from follmer.train.loop import Schedule, Trained, fresh_network, train
-from follmer.train.policy import CONDITIONER, Regularisation
+from follmer.train.policy import CONDITIONER, FIELDS, Regularisation
 from follmer.train.regularisation import Hopeless, Stage, best_regularisation, regularised
 from follmer.train.settings import Settings
 
-REGULARISATIONS = (
-    Regularisation("unconditional", decay=0.05, inputs=0),
-    Regularisation("by location and scale", decay=0.05, inputs=2),
-    Regularisation("sparse", decay=0.05, lasso=0.7),
-    Regularisation("exact", decay=0.05),
-)
-
-HIDDEN = (64, 64)
-
 _PURPOSE = 2
-_FOLDS = 5
-_JUDGED_ROWS = 1000  # validation folds are added until they hold out this many rows between them
-_HELD_EXAMPLES = 8192  # held-out rows repeat, with new times and noise, to at least this many in all
-_SLACK = 5e-4
-_DOUBT_ROWS = 2.0  # over the rows: what a conditional field must also gain, since a small table misleads
-_BATCH, _STEPS, _ROUND_STEPS, _PATIENCE = 256, 20_000, 100, 300
 
 
 def field_problem(
@@ -44,7 +29,9 @@ def field_problem(
     inputs = conditions
     if regularisation.inputs is not None:
         inputs = np.ascontiguousarray(conditions[..., conditions.shape[2] - regularisation.inputs :])
-    problem = TrainingProblem(Loss.FIELD, inputs, examples.targets, examples.widths, examples.weights, _BATCH)
+    problem = TrainingProblem(
+        Loss.FIELD, inputs, examples.targets, examples.widths, examples.weights, FIELDS.batch
+    )
     return regularised(replace(problem, time=time_law(objective), probit=examples.probit), regularisation)
 
 
@@ -59,12 +46,14 @@ def with_inputs(network: Network, inputs: int) -> Network:
 def field_members(examples: Examples, validation_folds: int = 0) -> list[Member]:
     """The validation folds, then the field that is kept, whose held-out rows only show it stays finite."""
     cells = examples.cells(_PURPOSE)
-    folds = min(_FOLDS, cells.max() + 1)
+    folds = min(FIELDS.folds, cells.max() + 1)
     held = np.vstack(
         [np.ones(examples.rows, bool), cells % folds == np.arange(min(validation_folds, folds))[:, None]]
     )
     (every_row, _), *judged = examples.splits(held)
-    splits = [(rows, np.tile(out, -(-_HELD_EXAMPLES // (len(judged) * len(out))))) for rows, out in judged]
+    splits = [
+        (rows, np.tile(out, -(-FIELDS.held_examples // (len(judged) * len(out))))) for rows, out in judged
+    ]
     return examples.members([*splits, (every_row, every_row[:256])], _PURPOSE)
 
 
@@ -77,41 +66,47 @@ def fit_field(
     sharp: bool = False,
 ) -> Stage:
     """With `grow`, a larger field may take the network's place, which a replicate cannot repeat."""
-    members = field_members(examples, validation_folds=-(-_JUDGED_ROWS * _FOLDS // examples.rows))
-    steps = settings.max_steps or _STEPS
+    members = field_members(
+        examples, validation_folds=-(-FIELDS.validation_rows * FIELDS.folds // examples.rows)
+    )
+    located = examples.targets.shape[2] == 1 and examples.probit
+    share = min(1.0, FIELDS.cheap_inputs / conditions.shape[2]) if located else 1.0
+    steps = settings.max_steps or int(FIELDS.steps * max(share, 0.1))
     schedule = Schedule(
         settings.learning_rate,
         steps,
-        _ROUND_STEPS,
-        _PATIENCE,
-        _SLACK,
+        FIELDS.round_steps,
+        FIELDS.patience,
+        FIELDS.slack,
         validators=len(members) - 1,
         may_overfit=examples.probit,
     )
 
     # With so few rows, an out-of-fold location gives away the residual of the row that it left out.
     few = examples.rows < CONDITIONER.shape_rows
-    candidates = REGULARISATIONS[:1] if few and settings.location_scale else REGULARISATIONS
-    if examples.targets.shape[2] > 1 or not examples.probit:  # the condition then ends with something else
+    candidates = FIELDS.regularisations[:1] if few and settings.location_scale else FIELDS.regularisations
+    if not located:  # the condition then ends with something else
         candidates = tuple(candidate for candidate in candidates if not candidate.inputs)
     inputs = examples.targets.shape[2] + TIME_INPUTS + conditions.shape[2]
 
     def trial(regularisation: Regularisation, hopeless: Hopeless) -> Trained:
         problem, number = (
             field_problem(examples, conditions, regularisation, settings.objective),
-            REGULARISATIONS.index(regularisation),
+            FIELDS.regularisations.index(regularisation),
         )
-        start = fresh_network(members, problem.layer_sizes(settings.hidden or HIDDEN))
+        start = fresh_network(members, problem.layer_sizes(settings.hidden or FIELDS.hidden))
         return train(
             problem,
             members,
             start,
-            replace(schedule, hopeless=hopeless) if regularisation is REGULARISATIONS[-1] else schedule,
+            replace(schedule, hopeless=hopeless)
+            if regularisation is FIELDS.regularisations[-1]
+            else schedule,
             settings,
-            lambda done: progress("field", (number + done) / len(REGULARISATIONS)),
+            lambda done: progress("field", (number + done) / len(FIELDS.regularisations)),
         )
 
-    stage = best_regularisation(candidates, trial, _SLACK + _DOUBT_ROWS / examples.rows)
+    stage = best_regularisation(candidates, trial, FIELDS.slack + FIELDS.doubt_rows / examples.rows)
     stack, grown = with_inputs(stage.trained.network, inputs), None
     if grow:
         held = np.unique(members[0].held_rows)

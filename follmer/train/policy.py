@@ -23,7 +23,7 @@ class SupportPolicy:
     recording_step: float = 0.02  # of the spread; a finer decimal step is only how values were written down
     longest_list: int = 64
     list_rows: float = 5.0  # a value on average, with no value seen only once
-    limits: tuple[float, ...] = (-1.0, 1.0, 100.0)  # natural bounds, besides 0
+    limits: tuple[float, ...] = (1.0, 100.0)  # natural bounds, besides 0, and −1 for values within ±1
     crowding: float = 1.2  # how far off one may lie, in widths of the stretch from the 10th to the 50th value
     share_crowding: float = 3.0  # values that all lie in [0, 1] are very likely shares
     log_reach: float = 3.0  # the widest link is logarithmic up to this many times the largest distance seen
@@ -76,6 +76,7 @@ class Regularisation:
     lasso: float = 0.0
     bins: int = 0  # the most ramps that a column gets
     least_rows: int = 0  # a smaller table could not tell it from the others
+    least_features: int = 0
     inputs: int | None = None  # a field reads only this many, from the end of its condition
 
 
@@ -100,13 +101,19 @@ class ConditionerPolicy:
     # From the most cautious, which wins a tie.
     regularisations: tuple[Regularisation, ...] = (
         Regularisation("smooth", decay=1.5),
+        # Among many features, some look useful by chance, and only a stronger lasso keeps them out.
+        Regularisation("very sparse", decay=0.1, lasso=2.0, least_features=50),
         Regularisation("sparse", decay=0.1, lasso=0.7),
         Regularisation("exact", decay=0.03),
         Regularisation("coarse ramps", decay=0.1, lasso=1.3, bins=8, least_rows=20_000),
         Regularisation("sparse ramps", decay=0.1, lasso=0.5, bins=128, least_rows=30),
         Regularisation("ramps", decay=0.15, bins=128, least_rows=30),
     )
-    favourites: tuple[str, ...] = ("sparse", "sparse ramps")  # tried first, to set the pace for the others
+    favourites: tuple[str, ...] = (
+        "sparse",
+        "very sparse",
+        "sparse ramps",
+    )  # tried first, to set the pace for the others
     budgets: tuple[Budget, ...] = (
         Budget(600, 128, 2.0, 8000, 8, 1500),
         Budget(2000, 128, 2.0, 8000, 4, 2000),
@@ -135,6 +142,31 @@ class ConditionerPolicy:
     relaxed_passes: int = 8
     relaxed_steps: tuple[int, int] = (400, 3000)  # a small table cannot tell two such fits apart
     common_events: float = 0.2  # with more a row, the size of a total is learnt as a function of exposure too
+
+
+@dataclass(frozen=True)
+class FieldPolicy:
+    hidden: tuple[int, ...] = (64, 64)
+    regularisations: tuple[Regularisation, ...] = (
+        Regularisation("unconditional", decay=0.05, inputs=0),
+        Regularisation("by location and scale", decay=0.05, inputs=2),
+        Regularisation("sparse", decay=0.05, lasso=0.7),
+        Regularisation("exact", decay=0.05),
+    )
+    folds: int = 5
+    validation_rows: int = 1000  # validation folds are added until they hold out this many rows between them
+    held_examples: int = 8192  # held-out rows repeat, with new times and noise, to at least this many in all
+    slack: float = 5e-4
+    doubt_rows: float = (
+        2.0  # over the rows: what a conditional field must also gain, since a small table misleads
+    )
+    batch: int = 256
+    steps: int = 20_000
+    # One target's residuals leave a wide table's field little to learn, slowly. Past this many inputs, it has
+    # fewer steps.
+    cheap_inputs: int = 30
+    round_steps: int = 100
+    patience: int = 300
 
 
 @dataclass(frozen=True)
@@ -397,6 +429,7 @@ SUPPORT = SupportPolicy()
 SHOCKS = ShockPolicy()
 TAILS = TailPolicy()
 CONDITIONER = ConditionerPolicy()
+FIELDS = FieldPolicy()
 STOPPING = StoppingPolicy()
 SOLVER = SolverPolicy()
 SHORTCUTS = ShortcutPolicy()

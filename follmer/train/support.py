@@ -132,13 +132,18 @@ def _learnt_bounds(y: np.ndarray) -> Bounds:
     """What never passes zero stays so. Other natural limits count where the values crowd against them."""
     rising = np.sort(y)
     lower, upper = 0.0 if rising[0] >= 0 else -np.inf, 0.0 if rising[-1] <= 0 else np.inf
-    for limit in SUPPORT.limits:
+    if lower == 0 < rising[0]:
         # Values that thin out towards zero would seem to crowd against any small number, so take their logs.
-        if _crowded(-np.log(rising / limit) if rising[0] > 0 < limit else limit - rising, SUPPORT.crowding):
-            lower = max(lower, limit)
-        share = limit == 1 and lower == 0
-        if _crowded(rising[::-1] - limit, SUPPORT.share_crowding if share else SUPPORT.crowding):
+        lower = max(
+            [0.0, *(limit for limit in SUPPORT.limits if _crowded(-np.log(rising / limit), SUPPORT.crowding))]
+        )
+    # Beside a wide spread, any edge near zero would seem to be at ±1. So a limit is one of the values' size.
+    for limit in (limit for limit in SUPPORT.limits if rising[0] >= -limit):
+        distance = SUPPORT.share_crowding if limit == 1 and lower == 0 else SUPPORT.crowding
+        if _crowded(rising[::-1] - limit, distance):
             upper = min(upper, limit)
+        if limit == 1 and rising[-1] <= 1 and _crowded(-1 - rising, SUPPORT.crowding):
+            lower = max(lower, -1.0)
     return lower, upper
 
 

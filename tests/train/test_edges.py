@@ -9,6 +9,7 @@ from scipy import stats
 from sklearn.metrics import mean_tweedie_deviance
 
 from follmer import FollmerRegressor, FollmerWarning
+from follmer.train.support import candidate_supports
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 real = pytest.mark.skipif(not DATA.exists(), reason="needs the public data sets beside the checkout")
@@ -206,3 +207,23 @@ def test_a_random_law_is_recovered_with_its_masses_and_tails(seed):
         level = np.quantile(sign * truth, 0.999, method="higher")
         assert (sign * draws > level + 1e-9).mean() < 0.004
         assert (sign * draws >= level - 1e-9).mean() > 0.0002
+
+
+@pytest.mark.parametrize("slope", [5, -2])
+def test_a_soft_edge_near_one_is_no_bound(slope):
+    for seed in range(50):
+        rng = np.random.default_rng(seed)
+        y = slope * rng.uniform(0, 10, 300) + rng.normal(size=300)
+        support = candidate_supports(y, None, discrete=True, exposed=False)[0]
+        assert {support.floor, support.ceiling} <= {-np.inf, 0, np.inf}
+
+
+def test_shortfall_matches_the_mean_of_the_largest_draws(rng):
+    X = rng.normal(size=(1000, 1))
+    amounts = (rng.random(1000) < 0.3) * rng.lognormal(X[:, 0] / 2, 0.7)
+    for y in (amounts, np.ceil(amounts), GRIDS["list"](amounts - 2)):
+        model = fit(X, y, 100)
+        draws = np.sort(model.sample(X[:3], 1_000_000, 0))
+        for level in (0.5, 0.99):
+            expected = draws[:, int(level * 1_000_000) :].mean(axis=1)
+            np.testing.assert_allclose(model.expected_shortfall(X[:3], level), expected, rtol=0.03)
