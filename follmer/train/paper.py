@@ -10,10 +10,10 @@ from follmer.engine.solvers import solver_table
 from follmer.progress import Progress, silent
 from follmer.tables.training import TrainingSet
 from follmer.train.examples import Examples
-from follmer.train.field import HIDDEN, field_members, field_problem
+from follmer.train.field import field_members, field_problem
 from follmer.train.fit import Fit, fit_stages
 from follmer.train.loop import Schedule, fresh_network, train
-from follmer.train.policy import PAPER, Regularisation
+from follmer.train.policy import FIELDS, PAPER, Regularisation
 from follmer.train.regularisation import Stage
 from follmer.train.settings import Settings
 
@@ -36,6 +36,6 @@ def _score_network(
     members = field_members(examples, validation_folds=1)
     steps = settings.max_steps or int(np.clip(PAPER.passes * examples.rows / problem.batch, *PAPER.steps))
     schedule = Schedule(settings.learning_rate, steps, PAPER.round_steps, steps, PAPER.slack, validators=1)
-    start = fresh_network(members, problem.layer_sizes(settings.hidden or HIDDEN))
+    start = fresh_network(members, problem.layer_sizes(settings.hidden or FIELDS.hidden))
     trained = train(problem, members, start, schedule, settings, lambda done: progress("field", done))
     return Stage(unpenalised, replace(trained, network=trained.network.select(slice(-1, None))))
