@@ -251,7 +251,7 @@ def _extrapolation(arrays: Arrays, encoder: Encoder, replicates: int, targets: i
     numeric = len(encoder.numeric)
     marks = checked(arrays, "extrapolation.unseen_features", np.int64, None)
     time = int(checked(arrays, "extrapolation.time", np.int64))
-    layout = {
+    layout: dict[str, tuple[Any, ...]] = {
         "low": (np.float32, numeric),
         "high": (np.float32, numeric),
         "unseen_values": (np.float32, len(marks)),

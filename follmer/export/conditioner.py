@@ -24,7 +24,7 @@ class Rows:
     @cached_property
     def outside(self) -> Outside | None:
         record = self.model.conditioner.extrapolation
-        return record and Outside(self.g, record, self.encoded)
+        return None if record is None else Outside(self.g, record, self.encoded)
 
     @property
     def features(self) -> str:

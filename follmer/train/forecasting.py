@@ -72,7 +72,7 @@ def with_forecasts(
     location = locate(rows)[0]
     slope, slope_variance = found.slope.copy(), found.slope_variance.copy()
     drift, compounding, growth = (np.zeros_like(a) for a in (found.drift, found.compounding, found.growth))
-    for target in np.flatnonzero(errors.weight.any(axis=0)):
+    for target in np.flatnonzero(errors.weight.any(axis=0)).tolist():
         blend, terms = _best_blend(errors, target, size[target])
         trend = np.tensordot(blend, trends[..., target], 1)
         slope[:, time, target], drift[:, target], compounding[target], unexplained = _linear_trend(
