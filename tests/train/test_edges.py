@@ -162,9 +162,13 @@ def test_groups_orders_of_magnitude_apart_keep_their_relative_accuracy(rng):
 @pytest.mark.parametrize("seed", range(2))
 def test_five_rows_near_a_billion_leave_the_others_alone(rng, seed):
     x = np.concatenate([1e9 * (1 + rng.random(5)), rng.normal(size=995)])
+    y = x + rng.normal(size=1000)
     with pytest.warns(FollmerWarning, match="Left out 5 rows whose target"):
-        model = fit(x[:, None], x + rng.normal(size=1000), None, seed)
-    assert np.abs(model.predict(x[5:, None]) - x[5:]).max() < 0.5
+        model = fit(x[:, None], y, seed=seed)
+    means = model.predict(x[5:, None])
+    np.testing.assert_allclose(means, fit(x[5:, None], y[5:], seed=seed).predict(x[5:, None]), atol=0.1)
+    # Further out lie a row or two, where a clean fit errs as much.
+    assert np.abs(means - x[5:])[np.abs(x[5:]) < 2.6].max() < 0.5
 
 
 @pytest.mark.parametrize("rows", [50, 100])
