@@ -74,7 +74,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("line", "phrase"), MISTAKES.items())
 def test_a_mistake(attempt, folder, monkeypatch, line, phrase):
-    for work in ("cli.fit.fit_model", "engine.sampling.sample"):
+    for work in ("fitter.fit_model", "engine.sampling.sample"):
         monkeypatch.setattr(f"follmer.{work}", lambda *_, **__: pytest.fail("the long work began"))
     (folder / "truncated").write_bytes((folder / "model").read_bytes()[:-100])
     with safe_open("model", "numpy") as file:
