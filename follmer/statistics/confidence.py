@@ -156,7 +156,7 @@ def confidence(
         below[rows], above[rows] = margins(departures, level, method)
         if method == "band":
             peaks = np.maximum(peaks, band_peaks(departures))
-    factor = order_statistic(peaks, level) if method == "band" else 1
+    factor: np.ndarray | float = order_statistic(peaks, level) if method == "band" else 1
     # Replicates take the groups' share of the variance as known, though few groups leave it uncertain.
     if model.debiasing is not None and math.isfinite(model.debiasing.groups):
         factor = factor * student_multiplier(model, level) / NormalDist().inv_cdf((1 + level) / 2)

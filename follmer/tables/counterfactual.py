@@ -62,7 +62,8 @@ def usual_values(encoder: Encoder, data: Any, name: str) -> np.ndarray:
     else:
         present = numbers[np.abs(numbers[:, place]) < ABSURD, place]
         if len(values := np.unique(present)) > _POINTS:
-            values = np.linspace(*np.quantile(present, [_TRIMMED, 1 - _TRIMMED]), _POINTS)
+            low, high = np.quantile(present, [_TRIMMED, 1 - _TRIMMED])
+            values = np.linspace(low, high, _POINTS)
             values = np.unique(values.round() if (present == present.round()).all() else values)
         if encoder.numeric[place].kind == "date":
             values = values.round().astype("M8[s]")

@@ -109,7 +109,7 @@ class _Teacher:
     @cached_property
     def _read(self) -> np.ndarray:
         """The inputs of the condition that the field reads. The map ignores the others too."""
-        return self.model.field.weights[0][0, self.model.targets + TIME_INPUTS :].any(axis=1)
+        return np.asarray(self.model.field.weights[0][0, self.model.targets + TIME_INPUTS :].any(axis=1))
 
     def _conditions(self, features: np.ndarray) -> np.ndarray:
         return self.model.conditioner(features, self.model.response, self.threads).conditions[0] * self._read

@@ -151,7 +151,8 @@ class _Elimination:
     def limits(
         self, free: list[int], equalities: dict[int, np.ndarray], orderings: list[np.ndarray]
     ) -> list[np.ndarray]:
-        found, forms = [], orderings
+        found: list[np.ndarray] = []
+        forms = orderings
         for target in reversed([*free, *equalities]):
             own = [form for form in forms if form[1 + target]]
             forms = [form for form in forms if not form[1 + target]]

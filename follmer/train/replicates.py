@@ -80,8 +80,8 @@ def retrain(
         model = with_fitted_tails(model, learnt.laws, examples, settings.threads, REPLICATES.tail_draws)
         if not repeat.diverged.all():
             model = balanced(model, examples, drawn[0], settings.threads)
-            laws = [[] if lost else own for lost, own in zip(repeat.diverged, learnt.laws, strict=False)]
-            model = with_typical_totals(model, laws, examples, drawn, settings.threads)[0]
+            kept = [[] if lost else own for lost, own in zip(repeat.diverged, learnt.laws, strict=False)]
+            model = with_typical_totals(model, kept, examples, drawn, settings.threads)[0]
         if regression is not None and model.debiasing is not None:
             coefficients = regression.retrained(data.features, drawn, model, options)
             model = replace(model, debiasing=replace(model.debiasing, coefficients=coefficients))

@@ -42,9 +42,8 @@ def with_typical_totals(
             marginal = row_laws.marginal(target, row_laws.knots if model.targets == 1 else None)
             change = _shape_change(marginal, side, outcomes, examples.weights[rows], examples.seed, threads)
             values[replicate, target] = _reshaped(values[replicate, target], side, change)
-            own[target] = replace(
-                law, **{"upper" if side > 0 else "lower": replace(tail, shape=tail.shape + change)}
-            )
+            changed = replace(tail, shape=tail.shape + change)
+            own[target] = replace(law, upper=changed) if side > 0 else replace(law, lower=changed)
     return replace(model, residuals=replace(model.residuals, values=values)), laws
 
 
