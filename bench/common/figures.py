@@ -53,6 +53,15 @@ def tables(found: pd.DataFrame) -> str:
     )
 
 
+def bootstrap(found: pd.DataFrame) -> str:
+    means = found.groupby("problem")["coverage"].mean()
+    return (
+        f"On {len(means)} of the Deep Bootstrap paper's five problems, 95% intervals for the mean cover "
+        f"{_span(means, '{:.1%}')} of test rows. Replicates: {found['replicates'].max()}. Seeds: "
+        f"{found['seed'].nunique()}.\n\n"
+    )
+
+
 def effects(found: pd.DataFrame) -> str:
     lines = (
         {"rows": "clustered" if clustered else "independent", "runs": len(own)}
@@ -62,7 +71,8 @@ def effects(found: pd.DataFrame) -> str:
     )
     method = (
         f"Coverage of 95% intervals from {found['replicates'].max()} replicates, on five simulated laws of "
-        "700 to 2,800 rows. The band must hold at 200 rows at once."
+        "700 to 2,800 rows. The band must hold at 200 rows at once. A run's intervals move together, so a "
+        "few runs leave a share uncertain by several points."
     )
     return markdown(method, lines)
 
@@ -138,6 +148,8 @@ SECTIONS: dict[str, tuple[str, str, Callable[[pd.DataFrame], str]]] = {
     "accuracy-shift": ("Rows unlike the training rows", "accuracy shift", shift),
     "accuracy-totals": ("Totals", "accuracy totals DATA", totals),
     "accuracy-effects": ("Confidence intervals", "accuracy effects", effects),
+    "papers-bootstrap-default": ("The bootstrap on large tables", "papers bootstrap default", bootstrap),
+    "papers-bootstrap-paper": ("The paper's own bootstrap", "papers bootstrap paper", bootstrap),
     "accuracy-sbibm": ("Several targets: posteriors", "accuracy sbibm DATA", sbibm),
     "accuracy-wind": ("Several targets: scenarios", "accuracy wind DATA", wind),
     "papers-mnist": ("Images", "papers mnist DATA", mnist),
@@ -178,8 +190,13 @@ def _headlines(frames: dict[str, pd.DataFrame]) -> Iterator[str]:
             f"{_span(ratios, '{:.1f}')} times the rate of numpy's `standard_normal`. A billion draws reduce "
             f"to totals in {_span(found['totals'], '{:.1f}')} seconds.\n"
         )
+    if (found := frames.get("accuracy-tables")) is not None:
+        yield (
+            f"- **Calibration**, on {len(found)} real tables with no tuning: 90% intervals cover "
+            f"{_span(found['coverage'], '{:.0%}')} of held-out rows.\n"
+        )
     yield "\n[Figures](docs/figures.md) has the measurements, with their methods and hardware.\n"
 
 
 def _span(values: pd.Series, form: str) -> str:
-    return f"{form.format(values.min())} to {form.format(values.max())}"
+    return " to ".join(dict.fromkeys(map(form.format, (values.min(), values.max()))))
