@@ -79,7 +79,8 @@ class Predictor:
         >>> np.array_equal(model.sample(X[40:], 100, random_state=0, first_row=40), draws[40:])
         True
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         X = on_host(X)
         features = model.encoder.encode_lazily(X)
         noise, step_noise = _noise(model, "noise", noise, 3), _noise(model, "step_noise", step_noise, 4)
@@ -141,7 +142,8 @@ class Predictor:
         >>> model.totals(X[:, :1], by=X[:, 0] > 0).quantile(0.995).shape
         (2,)
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         request = TotalsRequest(n_samples, resolve_seed(random_state), by, weights, groups, deductible, limit)
         if isinstance(X, str | os.PathLike):
             from follmer.jobs.totals import file_totals

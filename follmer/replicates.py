@@ -54,7 +54,8 @@ class Replicates:
         **run_options: Unpack[RunOptions],
     ) -> np.ndarray:
         """The conditional mean, or its `quantile`, from the fit to the real data: (rows,)."""
-        model, options = self._fitted().fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted().fitted()
+        options = chosen_options(self._default_options(), run_options)
         values, _ = statistic(
             model, model.encoder.encode(X), quantile, options, n_samples, resolve_seed(random_state)
         )
@@ -86,8 +87,10 @@ class Replicates:
         >>> boot.confidence(X[:3], level=0.8, quantile=0.5).lower.shape
         (3,)
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
-        features, seed = model.encoder.encode(X), resolve_seed(random_state)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
+        features = model.encoder.encode(X)
+        seed = resolve_seed(random_state)
         found = confidence(model, features, level, method, quantile, options, n_samples, seed)
         return Confidence(*map(self._shaped, vars(found).values()))
 
@@ -122,7 +125,8 @@ class Replicates:
         >>> boot.partial_dependence(X, 2, values=[-0.05, 0, 0.05]).estimate.shape
         (3,)
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         return self._shaped_parts(
             effects.average(model, model.encoder.encode(X), _weights(X, weights), level, options)
         )
@@ -151,7 +155,8 @@ class Replicates:
         >>> float(boot.effect(X, X).estimate)
         0.0
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         treated, control = model.encoder.encode(X_treated), model.encoder.encode(X_control)
         shares = _weights(X_treated, weights), _weights(X_control, weights)
         return self._shaped_parts(effects.effect(model, treated, control, shares, level, options))
@@ -179,7 +184,8 @@ class Replicates:
             Of each value's own interval.
         weights : a column's name, one number a row, or None
         """
-        model, options = self._fitted(), chosen_options(self._default_options(), run_options)
+        model = self._fitted()
+        options = chosen_options(self._default_options(), run_options)
         return self._shaped_parts(
             effects.partial_dependence(model, X, column, values, _weights(X, weights), level, options)
         )

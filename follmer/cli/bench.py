@@ -32,7 +32,8 @@ from follmer.statistics import summaries
 
 # The mean distance from the plain loop's draws, in conditional standard deviations.
 _FLOAT32_LIMIT, _REDUCED_LIMIT = 1e-3, 0.02
-_CHECKED_ROWS, _CHECKED_DRAWS = 32, 64
+_CHECKED_ROWS = 32
+_CHECKED_DRAWS = 64
 _LEVELS = (0.05, 0.5, 0.95)
 
 
@@ -50,7 +51,8 @@ def bench(
     quiet: Quiet = False,
 ) -> None:
     """Time the back ends that can run here against a plain torch loop, and on whole jobs."""
-    options, seed = running.options(), resolve_seed(seed)
+    options = running.options()
+    seed = resolve_seed(seed)
     draw_count(draws)
     model = fit_diabetes(seed, options.threads, quiet)[0] if path is None else load_model(path)
     flow = Flow(model.field, table_for(model, options))

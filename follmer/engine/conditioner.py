@@ -118,11 +118,9 @@ class Conditioned:
     @cached_property
     def conditions(self) -> np.ndarray:
         """What the field is given: (replicates|1, rows, ·), float32."""
-        conditioner, (replicates, rows, _), width = (
-            self.conditioner,
-            self.outputs.shape,
-            self.features.shape[1],
-        )
+        conditioner = self.conditioner
+        replicates, rows, _ = self.outputs.shape
+        width = self.features.shape[1]
         if not conditioner.summaries:
             return self.features[None]
         conditions = np.empty((replicates, rows, width + conditioner.summaries), np.float32)
@@ -133,7 +131,8 @@ class Conditioned:
 
     def location_and_scale(self, target: int) -> tuple[np.ndarray, np.ndarray]:
         """Of the latent value: each (replicates, rows), float64."""
-        offset, unit = self.response.offset[target], self.response.unit[target]
+        offset = self.response.offset[target]
+        unit = self.response.unit[target]
         if not self.conditioner.summaries:
             return np.full(self.outputs.shape[:2], offset), np.full(self.outputs.shape[:2], unit)
         mean = self.outputs[..., target].astype(np.float64)
@@ -151,7 +150,9 @@ class Conditioned:
         if not counts[-1]:
             return None, None
         first = self.conditioner.summaries + sum(counts[:-1])
-        chances, left, gain = np.empty((*self.outputs.shape[:2], counts[-1] + 1)), np.float64(1), None
+        chances = np.empty((*self.outputs.shape[:2], counts[-1] + 1))
+        left = np.float64(1)
+        gain = None
         for mass in range(counts[-1]):
             rate = softplus(self.outputs[..., first + mass].astype(np.float64))
             if not mass and self.conditioner.exposure is not None:

@@ -48,7 +48,8 @@ class Extrapolation:
 
     def __call__(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The held features and their terms, (4, targets, rows), or None for those if no row is outside."""
-        (rows, width), targets = features.shape, len(self.compounding)
+        rows, width = features.shape
+        targets = len(self.compounding)
         ranges = (
             rows, width, self.low, self.high, len(self.low),
             self.unseen_features, self.unseen_values, len(self.unseen_values),
@@ -56,7 +57,8 @@ class Extrapolation:
         FIRST_OUTSIDE(features, *ranges, first := np.empty(1, np.int64))
         if first[0] == rows:
             return features, None
-        held, terms = features.copy(), np.zeros((4, targets, rows))
+        held = features.copy()
+        terms = np.zeros((4, targets, rows))
         HOLD(
             held, *ranges, targets, self.slope, self.slope_variance, self.unseen_variance,
             -1 if self.time is None else self.time, self.drift, self.compounding, self.growth, terms,

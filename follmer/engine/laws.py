@@ -89,10 +89,8 @@ class RowLaws:
         if is_stochastic(model, options):
             return _IDENTITY
         # 16-bit rounding would make the slopes noisy.
-        sampler, count = (
-            get_sampler(model, replace(options, precision="float32"))[1],
-            knot_count(model, options),
-        )
+        sampler = get_sampler(model, replace(options, precision="float32"))[1]
+        count = knot_count(model, options)
         if not model.unconditional:
             return flow_knots(sampler, self.rows.conditions, count, model.replicates)
         kept = _shared_knots.setdefault(model, {})
@@ -104,12 +102,14 @@ class RowLaws:
     def marginal(self, target: int = 0, knots: Curve | None = None) -> Laws:
         """One target's laws. Of several, it is the map from that target's normal score."""
         response = self.model.response
-        support, (chances, gain) = response.supports[target], self.rows.chances_and_gain(target)
+        support = response.supports[target]
+        chances, gain = self.rows.chances_and_gain(target)
         residuals = self.model.residuals[:, target]
         if knots is None:
             knots = self.knots if self.model.targets == 1 else _IDENTITY
             if self.model.unconditional and 2 < knots.values.shape[-1] <= _FOLDED_KNOTS:
-                residuals, knots = _folded(knots, self.model), _IDENTITY
+                residuals = _folded(knots, self.model)
+                knots = _IDENTITY
         location, scale = self.rows.location_and_scale(target)
         return Laws(
             support,
@@ -136,7 +136,9 @@ class RowLaws:
         its steps' noise from `counters`, or from `step_noise` as `Batch` has it. `draws` is the count for
         each row in the whole job, if `out` holds a part: it decides the method, which all parts must share.
         """
-        model, shape, maps = self.model, out.shape[2:], get_law_sampler(self.options)
+        model = self.model
+        shape = out.shape[2:]
+        maps = get_law_sampler(self.options)
         given = None if isinstance(noise, Counters) else noise
         scores: Scores = noise if isinstance(noise, Counters) else noise[..., 0]
         if reads_knots(model, self.options, shape[0] if draws is None else draws):

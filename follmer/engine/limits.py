@@ -54,7 +54,8 @@ _STREAM = "stream it to a file with `follmer sample`, or sample some rows at a t
 
 def require_memory(values: int, advice: str = _STREAM) -> None:
     """Refuse an in-memory result of float64 values that would take most of the machine's memory."""
-    needed, installed = 8 * values, _installed_bytes()
+    needed = 8 * values
+    installed = _installed_bytes()
     if needed > 0.75 * installed:
         raise FollmerError(
             f"the result would take {needed / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB; "

@@ -228,7 +228,8 @@ def _conditioner(
     description: Description, arrays: Arrays, encoder: Encoder, response: Response
 ) -> Conditioner:
     centre = checked(arrays, "conditioner.centre", np.float32, None, None)
-    (replicates, summaries), targets = centre.shape, len(response.names)
+    replicates, summaries = centre.shape
+    targets = len(response.names)
     outputs = summaries + sum(len(support.masses) for support in response.supports)
     ensembles = tuple(
         _ensemble(arrays, f"conditioner.{place}", folds, replicates, encoder.width)
@@ -275,7 +276,8 @@ def _extrapolation(arrays: Arrays, encoder: Encoder, replicates: int, targets: i
 
 
 def _knots(description: Description, arrays: Arrays, field: Network) -> Knots:
-    count, generator = whole_number("the number of knots", description["count"], 3, _MAX_KNOTS), None
+    count = whole_number("the number of knots", description["count"], 3, _MAX_KNOTS)
+    generator = None
     require(count % 2 and field.outputs == 1, "its knots do not suit its field")
     if "knots.weight.0" in arrays:
         require(field.members == 1, "a bootstrap has no generator of knots")
@@ -357,11 +359,10 @@ def _calibration_and_shocks(arrays: Arrays, targets: int, encoder: Encoder) -> d
 
 def _build(description: Description, arrays: Arrays) -> Model:
     shared = read_shared_parts(description, arrays, KINDS)
-    response, encoder = (
-        _response(description, arrays),
-        from_state(description["encoder"], under("encoder", arrays)),
-    )
-    conditioner, targets = _conditioner(description, arrays, encoder, response), len(response.names)
+    response = _response(description, arrays)
+    encoder = from_state(description["encoder"], under("encoder", arrays))
+    conditioner = _conditioner(description, arrays, encoder, response)
+    targets = len(response.names)
     inputs = targets + TIME_INPUTS + encoder.width + conditioner.summaries
     field = _network(arrays, "field", len(conditioner.bias), inputs, targets)
     require(shared["kind"] == "bootstrap" or field.members == 1, "it has replicates, but is no bootstrap")

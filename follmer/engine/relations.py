@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-LOWER, EQUAL, UPPER = -1, 0, 1
+LOWER = -1
+EQUAL = 0
+UPPER = 1
 TARGET, SIDE, REFLECTS, CONSTANT, WEIGHTS = range(5)  # the columns of a limit
 LEAST_WIDTH = 1e-30
 
@@ -59,7 +61,9 @@ class Relations:
             inside = own.clip(low, high)
             if step.reflects:
                 moved = inside != own
-                low, high, beyond = low[moved], high[moved], own[moved]
+                low = low[moved]
+                high = high[moved]
+                beyond = own[moved]
                 width = (high - low).clip(min=LEAST_WIDTH)
                 back = (low - beyond).clip(min=0) % width - (beyond - high).clip(min=0) % width
                 inside[moved] = (inside[moved] + back).clip(low, high)

@@ -76,10 +76,8 @@ def inwards(support: Support, low: np.ndarray, high: np.ndarray) -> tuple[np.nda
         start, end = (grid_values(support, place) for place in places)
     for mass in support.masses:
         held = (low <= mass) & (mass <= high)
-        start, end = (
-            np.where(held, np.minimum(start, mass), start),
-            np.where(held, np.maximum(end, mass), end),
-        )
+        start = np.where(held, np.minimum(start, mass), start)
+        end = np.where(held, np.maximum(end, mass), end)
     return start, end
 
 
@@ -94,7 +92,8 @@ def latent_interval(support: Support, y: np.ndarray, gain: Gain = 1.0) -> tuple[
         low, high = grid_values(support, first), grid_values(support, last)
         start, end = grid_values(support, first - 0.5), grid_values(support, last + 0.5)
     for value, length in support.plateaus[::-1]:
-        start, end = start + length * (start > value), end + length * (end >= value)
+        start = start + length * (start > value)
+        end = end + length * (end >= value)
     same = start is end
     start = unlinked(support, start / gain)
     end = start if same else unlinked(support, end / gain)

@@ -56,7 +56,8 @@ def sample(
 
     `noise` is (rows, draws, targets), and `step_noise` has steps before those. Replicates share both.
     """
-    draws, kind = draw_count(draws), result_type(dtype)
+    draws = draw_count(draws)
+    kind = result_type(dtype)
     shape = (model.replicates, len(features), draws, model.targets)
     table = table_for(model, options)
     if noise is not None or step_noise is not None:

@@ -15,7 +15,8 @@ from follmer.kernels.cpu.trainer import CpuTrainer
 from follmer.kernels.sampling_spec import Batch, Flow, Network
 from follmer.kernels.training_spec import Member, StackTrainer, TrainingProblem
 
-ROWS, DRAWS = 8, 32
+ROWS = 8
+DRAWS = 32
 # The mean distance in standard deviations. 16-bit products are allowed where they err by half of this.
 TOLERANCE = 0.02
 _STEPS, _RATE, _HELD_ROWS = 3, 1e-3, 64  # a fresh network's inner layers first move in its second step

@@ -43,7 +43,8 @@ class Grouping:
 
 def default_groups(model: Model, X: Any) -> str | None:
     """The column by which totals share shocks unless told otherwise: the fit's groups, or else its time."""
-    encoder, frame = model.encoder, as_frame(X)
+    encoder = model.encoder
+    frame = as_frame(X)
     if model.group_correlation is not None and encoder.group is not None:
         among_features = encoder.group in encoder.used
         if among_features or (frame.named and folded(encoder.group) in map(folded, frame.names)):

@@ -44,10 +44,8 @@ def sampler_for(model: ImageModel, options: Options) -> ModuleSampler:
 
 
 def _make_sampler(model: ImageModel, options: Options, card: Device | None) -> ModuleSampler:
-    table, half_precision = (
-        table_for(model, options),
-        options.precision == "auto" and model.solver.reduced_precision,
-    )
+    table = table_for(model, options)
+    half_precision = options.precision == "auto" and model.solver.reduced_precision
     if card is not None:
         from follmer.kernels.gpu.module import GpuModuleSampler
 
@@ -131,7 +129,8 @@ def image_chunks(
     step_noise: np.ndarray | None = None,
 ) -> Iterator[tuple[Place, np.ndarray]]:
     """As `final_states`, but float64 images on the caller's scale and in the caller's shape."""
-    draws, table = draw_count(draws), table_for(model, options)
+    draws = draw_count(draws)
+    table = table_for(model, options)
     check_noise(table, (len(given), draws, *model.outer_shape), noise, step_noise)
     by_stage = {} if noise is None else {0: noise}
     if step_noise is not None:

@@ -51,7 +51,8 @@ def run_sharded(
     if any_seed:
         job = replace(job, seed=resolve_seed((folder.record() or {}).get("seed", job.seed)))
     size = max(1, _PART_VALUES // (job.values_a_row + _ROW_COST)) if part_rows is None else part_rows
-    size, stamps = whole_number("the rows in a part", size, 1, 2**62), stamps_of(dataset)
+    size = whole_number("the rows in a part", size, 1, 2**62)
+    stamps = stamps_of(dataset)
     _rehearse(job, dataset, folder.suffix)
     count = sum(1 for _ in dataset.parts(size))
 
@@ -61,7 +62,8 @@ def run_sharded(
         named = ((part, folder.part(number, count)) for number, part in enumerate(dataset.parts(size)))
         return ((part, file) for part, file in named if file.name not in written)
 
-    notices, paths = Notices(), set()
+    notices = Notices()
+    paths = set()
     with connected(client) as cluster:
         earlier = (folder.record() or {}).get(_OPTIONS, {}).get("backend")
         job = replace(job, options=options_on_cluster(job, sum(dataset.files.values()), cluster, earlier))

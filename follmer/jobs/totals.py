@@ -45,7 +45,8 @@ class _Job:
         return Work.of(self.model, self.options, rows, self._empty().shape[-1], 0)
 
     def rehearse(self, options: Options) -> None:
-        model, one = self.model, np.ones(1)
+        model = self.model
+        one = np.ones(1)
         features, first = np.zeros((1, model.encoder.width), np.float32), np.zeros(1, np.int64)
         # More scenarios than any model has knots choose no other method.
         *shape, scenarios = self._empty().shape[1:]
@@ -66,7 +67,8 @@ class _Job:
         first_row: int = 0,
         advance: Callable[[int], None] = lambda rows: None,
     ) -> tuple[Tally, Notices]:
-        tally, notices = Tally.empty(self.model, self.request, self.options), Notices()
+        tally = Tally.empty(self.model, self.request, self.options)
+        notices = Notices()
         for batch in batches:
             features = self.model.encoder.encode(batch, notices, first_row)
             tally.add(self.model, batch, features, self.request, self.options, first_row)

@@ -55,8 +55,10 @@ class Draws:
 
     def write(self, job: "Job", pieces: Iterator[Piece], out: Output, behind: Behind) -> Iterator[float]:
         """Yields how far through the table it has come."""
-        model, draws = job.model, self.draws
-        names, shape = model.response.names, (model.replicates * draws, model.targets)
+        model = job.model
+        draws = self.draws
+        names = model.response.names
+        shape = (model.replicates * draws, model.targets)
         # Writing no rows shows whether the format can take them, before any work.
         opening = next(pieces)
         out.write_draws(np.empty((0, *shape), self.dtype), names, opening.cut(0, 0).kept, self.long)
@@ -162,7 +164,8 @@ class PredictRequest:
         for level in self.shortfalls:
             found[f"shortfall_{_label(level)}"] = expected_shortfall(model, features, level, options)[0]
         for value, targets in self.thresholds.items():
-            label, y = f"p_above_{_label(value)}", np.full((len(piece), model.targets), value)
+            label = f"p_above_{_label(value)}"
+            y = np.full((len(piece), model.targets), value)
             found[label] = probabilities.exceedance(model, features, y, options)[0]
             skipped |= {(label, target) for target in range(model.targets) if target not in targets}
         return {
@@ -199,7 +202,8 @@ class Job:
         advance: Callable[[float], None] = lambda rows: None,
     ) -> Notices:  # fmt: skip
         """Write the results for these rows to one file, and return what was odd about them."""
-        notices, size = Notices(), max(1, PIECE_VALUES // self.values_a_row)
+        notices = Notices()
+        size = max(1, PIECE_VALUES // self.values_a_row)
         size = min(size, _PIECE_ROWS) if isinstance(self.work, PredictRequest) else size
         groups = self.work.groups if isinstance(self.work, Draws) else None
         grouped = partial(grouping, self.model, groups=groups, options=self.options)

@@ -24,7 +24,8 @@ class ReferenceLawSampler:
         body, hits = self._choose(laws, scores, out.shape[2])
         knots, residuals = self._curves(laws)
         state = look_up(knots, laws.knots.reach, body) if states is None else self._tensor(states)
-        location, scale = self._tensor(laws.location)[..., None], self._tensor(laws.scale)[..., None]
+        location = self._tensor(laws.location)[..., None]
+        scale = self._tensor(laws.scale)[..., None]
         latent = location + scale * look_up(residuals, laws.residuals.reach, state)
         y = onto_support(
             latent, laws.support, 1.0 if laws.gain is None else self._tensor(laws.gain)[..., None]
@@ -42,7 +43,8 @@ class ReferenceLawSampler:
         return torch.tensor(array, dtype=torch.float64, device=self.device)
 
     def _curves(self, laws: Laws) -> tuple[torch.Tensor, torch.Tensor]:
-        knots, residuals = self._tensor(laws.knots.values), self._tensor(laws.residuals.values)[:, None]
+        knots = self._tensor(laws.knots.values)
+        residuals = self._tensor(laws.residuals.values)[:, None]
         return knots.expand(*laws.shape, -1), residuals.expand(*laws.shape, -1)
 
     def _choose(self, laws: Laws, scores: Scores, draws: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,14 +56,16 @@ class ReferenceLawSampler:
             return z, hits
         knots, residuals = self._curves(laws)
         chances, body = self._tensor(laws.chances).split([len(laws.support.masses), 1], dim=2)
-        location, scale = self._tensor(laws.location)[..., None], self._tensor(laws.scale)[..., None]
+        location = self._tensor(laws.location)[..., None]
+        scale = self._tensor(laws.scale)[..., None]
         edges = (self._tensor(laws.edges) - location) / scale.clamp(min=1e-300)
         edges = invert(knots, laws.knots.reach, invert(residuals, laws.residuals.reach, edges))
         before = body * _cdf(edges) + chances.cumsum(2) - chances
         after = body * _cdf(-edges) + chances.flip(2).cumsum(2).flip(2) - chances
         left, right = under, over = _cdf(z), _cdf(-z)
         for mass, chance in enumerate(chances.split(1, dim=2)):
-            rise, fall = under - before[..., mass, None], over - after[..., mass, None]
+            rise = under - before[..., mass, None]
+            fall = over - after[..., mass, None]
             hits = torch.where((rise > 0) & (fall > 0) & (chance > 0), mass + 1, hits)
             left = left - rise.clamp(min=0).minimum(chance)
             right = right - fall.clamp(min=0).minimum(chance)
@@ -75,7 +79,8 @@ def made_scores(counters: Counters, rows: int, draws: int) -> np.ndarray:
     places = range(counters.first_draw, counters.first_draw + draws)
     if not counters.packed:
         return noise.normals(counters.keys, numbers, places, range(1))[..., 0]
-    row, draw = np.array(numbers, np.uint64)[:, None], np.array(places)
+    row = np.array(numbers, np.uint64)[:, None]
+    draw = np.array(places)
     words = noise.philox(counters.keys[:, None, None], row & noise.WORD, row >> 32, draw // 4, PACKED_SLOT)
     word = np.choose(draw % 4, np.broadcast_arrays(*words))
     under, over = noise.uniform(word), noise.uniform(word ^ noise.WORD)

@@ -68,7 +68,8 @@ class TorchModuleSampler:
     ) -> None:
         """`field` is already on the device."""
         self.field, self.table, self.shape, self.half_precision = field, table, shape, half_precision
-        self.device, self.size = torch.device(device), math.prod(shape)
+        self.device = torch.device(device)
+        self.size = math.prod(shape)
         self.path = f"torch {device} {'bfloat16' if half_precision else 'float32'}"
         self.capacity = chunk_capacity(self.device, self.size)
 

@@ -31,11 +31,16 @@ def philox(key: ArrayLike, *counter: ArrayLike) -> tuple[np.ndarray, ...]:
     """Four 32-bit words, held as uint64, from a 64-bit key and four 32-bit counters. Arguments broadcast."""
     words: list[np.ndarray] = [np.asarray(part, dtype=np.uint64) for part in (key, *counter)]
     wide, c0, c1, c2, c3 = words
-    k0, k1 = wide & WORD, wide >> 32
+    k0 = wide & WORD
+    k1 = wide >> 32
     for _ in range(ROUNDS):
         left, right = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
-        c0, c1, c2, c3 = (right >> 32) ^ c1 ^ k0, right & WORD, (left >> 32) ^ c3 ^ k1, left & WORD
-        k0, k1 = (k0 + KEY_STEPS[0]) & WORD, (k1 + KEY_STEPS[1]) & WORD
+        c0 = (right >> 32) ^ c1 ^ k0
+        c1 = right & WORD
+        c2 = (left >> 32) ^ c3 ^ k1
+        c3 = left & WORD
+        k0 = (k0 + KEY_STEPS[0]) & WORD
+        k1 = (k1 + KEY_STEPS[1]) & WORD
     return c0, c1, c2, c3
 
 

@@ -42,7 +42,9 @@ def integrate(
 
 class ReferenceSampler:
     def __init__(self, flow: Flow, device: str = "cpu") -> None:
-        self.flow, self.device, self.path = flow, device, f"torch {device} float32"
+        self.flow = flow
+        self.device = device
+        self.path = f"torch {device} float32"
         self.weights = [self._tensor(weight) for weight in flow.field.weights]
         self.biases = [self._tensor(bias) for bias in flow.field.biases]
 

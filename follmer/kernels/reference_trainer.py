@@ -40,7 +40,8 @@ class ReferenceTrainer:
     def __init__(
         self, problem: TrainingProblem, members: list[Member], start: Network, device: str = "cpu"
     ) -> None:
-        self.problem, self.device = problem, torch.device(device)
+        self.problem = problem
+        self.device = torch.device(device)
         self.path = "torch cuda graph" if self.device.type == "cuda" else f"torch {device}"
         self.roster, self.order = map(self._tensor, roster(members))
         self.held_weights = held_weights(problem, members)
@@ -64,9 +65,11 @@ class ReferenceTrainer:
         self.base = self._tensor(np.full(problem.targets.shape[2], problem.base, np.float32))
 
     def advance(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
-        state, chosen = (self.parameters, self.first, self.second, self.averaged), self._tensor(active)
+        state = (self.parameters, self.first, self.second, self.averaged)
+        chosen = self._tensor(active)
         parameters, first, second, averaged = updated = [part[chosen] for part in state]
-        entries, rate = self.roster[chosen], self._tensor(rates.astype(np.float32))[:, None]
+        entries = self.roster[chosen]
+        rate = self._tensor(rates.astype(np.float32))[:, None]
         step, betas = self._tensor(np.array([steps.start])), self._tensor(np.array([[BETA_1], [BETA_2]]))
 
         def take_step() -> None:
@@ -104,7 +107,8 @@ class ReferenceTrainer:
 
     def _held_sums(self, parameters: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
         *_, start, count = entries.split(1, dim=1)
-        total, size = count[:, 0].double() * 0, max(self.problem.batch, _HELD_EXAMPLES // len(entries))
+        total = count[:, 0].double() * 0
+        size = max(self.problem.batch, _HELD_EXAMPLES // len(entries))
         for examples in torch.arange(int(count.max()), device=self.device).split(size):
             losses = self._losses(
                 parameters, entries, self.order[start + examples % count], examples, 0, True
@@ -133,8 +137,10 @@ class ReferenceTrainer:
         key, dataset, *_ = entries.split(1, dim=1)
         slots = torch.arange(1 + self.targets.shape[2], device=self.device)
         words = philox(key[..., None], examples[:, None], step, slots, int(held))
-        x, weight = self.inputs[dataset % len(self.inputs), row], self.weights[row, None]
-        y, width = self.targets[dataset, row], self.widths[dataset, row]
+        x = self.inputs[dataset % len(self.inputs), row]
+        weight = self.weights[row, None]
+        y = self.targets[dataset, row]
+        width = self.widths[dataset, row]
         columns, low, high, centre = self.ramps
         x = torch.cat([x, ((x[..., columns] - low) / (high - low)).clamp(0, 1) - centre], dim=-1)
 
@@ -157,5 +163,6 @@ class ReferenceTrainer:
                 y = math.sqrt(2) * (2 * y.clamp(PROBIT_LIMIT, 1 - PROBIT_LIMIT).double() - 1).erfinv().float()
             w = normal(words[0][..., 1:], words[1][..., 1:])
             z, t, sigma, y, timed = on_path(self.problem.time, uniform(words[0][..., :1]), y, w)
-            x, weight = torch.cat([z, t, sigma, x], dim=-1), weight * timed
+            x = torch.cat([z, t, sigma, x], dim=-1)
+            weight = weight * timed
         return (weight * (forward(*self._layers(parameters), x) - y) ** 2).sum(-1)

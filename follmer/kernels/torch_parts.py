@@ -15,7 +15,9 @@ ROSTER_COLUMNS = ("key", "dataset", "train start", "train count", "held start", 
 def roster(members: list[Member]) -> tuple[np.ndarray, np.ndarray]:
     """(members, ROSTER_COLUMNS), and the row numbers that its starts point into. Both are int64."""
     starts: dict[tuple, int] = {}
-    parts, size, table = [], 0, []
+    parts = []
+    size = 0
+    table = []
     for member in members:
         table.append([member.key, member.dataset])
         for rows in (member.train_rows, member.held_rows):
@@ -30,11 +32,17 @@ def roster(members: list[Member]) -> tuple[np.ndarray, np.ndarray]:
 
 def philox(key: torch.Tensor, *counter: Any) -> tuple[torch.Tensor, ...]:
     """`noise.philox` in int64, since torch has no unsigned arithmetic. Products wrap to the same bits."""
-    (c0, c1, c2, c3), k0, k1 = counter, key, key >> 32
+    c0, c1, c2, c3 = counter
+    k0 = key
+    k1 = key >> 32
     for _ in range(ROUNDS):
         left, right = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
-        c0, c1, c2, c3 = ((right >> 32) ^ c1 ^ k0) & WORD, right, ((left >> 32) ^ c3 ^ k1) & WORD, left
-        k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
+        c0 = ((right >> 32) ^ c1 ^ k0) & WORD
+        c1 = right
+        c2 = ((left >> 32) ^ c3 ^ k1) & WORD
+        c3 = left
+        k0 = k0 + KEY_STEPS[0]
+        k1 = k1 + KEY_STEPS[1]
     return c0, c1 & WORD, c2, c3 & WORD
 
 

@@ -22,7 +22,9 @@ import numpy as np
 
 from follmer.kernels.sampling_spec import TIME_INPUTS, Network
 
-BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
+BETA_1 = 0.9
+BETA_2 = 0.99
+EPSILON = 1e-8
 BATCH_MULTIPLE = 64
 # Keeps exp(log s) and the standardised error finite while a fit is far off.
 LOG_SCALE_LIMIT = 15.0

@@ -127,7 +127,8 @@ class Checker:
         return np.where(np.append(listed, np.inf)[places] <= values + self.slack, places, len(listed))
 
     def _values(self) -> Iterator[Check]:
-        weights, whole = self.weights, self.weights.sum()
+        weights = self.weights
+        whole = self.weights.sum()
         observed = self._shares(slice(0, None), self.y[:, None])
         least = 0.5 / (_COUNTED_DRAWS * len(weights))  # what no draw hit may still be this likely
         largest = np.argsort(-np.maximum(observed, self.shares)[:-3], kind="stable")[:_SHOWN_MASSES]
@@ -180,7 +181,8 @@ class Checker:
             return
         alpha = self.alpha / (2 * len(segments.labels))
         for code, label in enumerate(segments.labels):
-            rows, where = segments.codes == code, f" where {segments.name} is {label}"
+            rows = segments.codes == code
+            where = f" where {segments.name} is {label}"
             yield self._mean("segment mean", f"The mean{where}", rows, self.simulated[1][code], alpha)
             yield self._coverage("segment coverage", where, rows, _COVERAGES[-1], alpha)
 

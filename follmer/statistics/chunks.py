@@ -53,7 +53,8 @@ def over_chunks(
         if options.backend == "triton" and on_gpu is not None:
             from follmer.engine.gpu_jobs import GpuDraws
 
-            noise, counters = on_gpu.noise, Counters(np.zeros(model.replicates, np.uint64))
+            noise = on_gpu.noise
+            counters = Counters(np.zeros(model.replicates, np.uint64))
             drawn = GpuDraws(model, options, noise.shape[1], counters, noise, method_draws=MAX_DRAWS)
             drawn.reduce(features, out, on_gpu.reduce)
             return out

@@ -84,7 +84,8 @@ def statistic(
     if quantile is None:
         return _antithetic_means(model, features, draw_count(draws), seed, options)
     # The levels one standard error either side of the quantile's bracket its Monte Carlo error.
-    level, draws = one_level(quantile), draw_count(draws)
+    level = one_level(quantile)
+    draws = draw_count(draws)
     levels = (level + np.array([-1, 0, 1]) * math.sqrt(level * (1 - level) / draws)).clip(0, 1)
     size = rows_per_chunk(model, draws)
     below, values, above = np.concatenate(
@@ -109,7 +110,8 @@ def _antithetic_means(
     The paper takes as many draws as training rows. With fewer plain ones, the reflected interval would double
     the estimate's Monte Carlo error, and cover too little.
     """
-    pairs, steps = -(-draws // 2), noisy_steps(table_for(model, options))
+    pairs = -(-draws // 2)
+    steps = noisy_steps(table_for(model, options))
     require_memory(2 * pairs * (1 + steps) * model.targets)
     noise = np.random.default_rng(seed).standard_normal((1 + steps, 1, pairs, model.targets), np.float32)
     noise, size = np.concatenate([noise, -noise], axis=2), max(1, _NOISE_VALUES // (2 * noise.size))
@@ -141,7 +143,8 @@ def confidence(
     method = chosen_method(method, is_stochastic(model, options))
     level = supported_level(level, method, count)
     estimate, error, below, above, noise, bias = np.zeros((6, len(features), model.targets))
-    peaks, size = np.zeros((count, model.targets)), rows_per_chunk(model, 8)
+    peaks = np.zeros((count, model.targets))
+    size = rows_per_chunk(model, 8)
     for start in range(0, len(features), size):
         rows = slice(start, start + size)
         values, monte_carlo = statistic(model, features[rows], quantile, options, draws, seed, start)

@@ -39,7 +39,8 @@ def drivers(model: Model, features: np.ndarray, options: Options) -> dict[str, n
 
 def _aspects(model: Model, features: np.ndarray, options: Options) -> np.ndarray:
     """(aspects, rows, targets)."""
-    levels, weights = (_EDGES[1:] + _EDGES[:-1]) / 2, np.diff(_EDGES)
+    levels = (_EDGES[1:] + _EDGES[:-1]) / 2
+    weights = np.diff(_EDGES)
     if is_stochastic(model, options):
         values = order_statistics(sample(model, features, _STOCHASTIC_DRAWS, 0, options)[0].mT, levels)
     else:

@@ -71,7 +71,8 @@ def partial_dependence(
     options: Options,
 ) -> PartialDependence:
     """The average of the table `data`, with `column` set to each value. Each part is (values, targets)."""
-    level, encoder = _checked(model, level), model.encoder
+    level = _checked(model, level)
+    encoder = model.encoder
     name = feature_name(encoder, column)
     values = usual_values(encoder, data, name) if values is None else listed_values(values)
     notices = [Notices() for _ in values]

@@ -192,7 +192,9 @@ def evaluate(
     weights = np.ones(len(y)) if weights is None else weights
     if not (used := known & (weights > 0)).any():
         raise FollmerError("no row has a value for every target, so there is nothing to evaluate")
-    features, y, weights = features[used], y[used], weights[used]
+    features = features[used]
+    y = y[used]
+    weights = weights[used]
     codes = np.zeros(len(y), np.int64)
     if by is not None:
         present, codes = np.unique(by.codes[used], return_inverse=True)

@@ -130,7 +130,9 @@ class Forecasts:
         origins = self.origins
         ahead = origins.steps - origins.origin(fold)
         rows = np.flatnonzero((ahead > 0) & (ahead <= origins.horizon))
-        features, y, weights = features[rows], self.y[rows], self.weights[rows]
+        features = features[rows]
+        y = self.y[rows]
+        weights = self.weights[rows]
         bins = np.searchsorted(self.ahead[:, 1], ahead[rows])
         codes = bins * self.shape[1] + (0 if self.by is None else self.by.codes[rows])
         count = self.shape[0] * self.shape[1]

@@ -67,8 +67,10 @@ def calibrate(
         known &= weights > 0
     if not known.any():
         raise FollmerError("no row has a value for every target, so there is nothing to calibrate on")
-    features, y = features[known], y[known]
-    scores, size = np.empty(y.shape), rows_per_chunk(model, 4 * len(_KNOTS))
+    features = features[known]
+    y = y[known]
+    scores = np.empty(y.shape)
+    size = rows_per_chunk(model, 4 * len(_KNOTS))
     for start in range(0, len(y), size):
         rows = slice(start, start + size)
         lows, highs = _ends(model, features[rows], _KNOTS, options)[:, 0]
@@ -164,7 +166,8 @@ def _conformal(model: Model, features: np.ndarray, level: float, options: Option
     size = conformal_size(model, level).clip(0) * (1 + 1e-9) + 1e-9
     before = np.minimum(np.searchsorted(_KNOTS, size) - 1, len(_KNOTS) - 2)
     used, where = np.unique([before, before + 1], return_inverse=True)
-    ends, targets = _ends(model, features, _KNOTS[used], options), np.arange(model.targets)
+    ends = _ends(model, features, _KNOTS[used], options)
+    targets = np.arange(model.targets)
     inner, outer = (ends[..., knot, targets] for knot in where.reshape(2, -1))
     low, high = inner + (np.minimum(size, _KNOTS[-1]) - _KNOTS[before]) / _KNOTS[1] * (outer - inner)
     beyond = np.maximum(size - _KNOTS[-1], 0) * _outer_rate(model, *outer)

@@ -64,7 +64,8 @@ def log_copula(row_laws: RowLaws, limits: list[tuple[np.ndarray, np.ndarray]]) -
         conditions = row_laws.rows.conditions[replicate % len(row_laws.rows.conditions)].repeat(
             own.shape[1], axis=0
         )
-        field, states = model.field.select(slice(replicate, replicate + 1)), states.reshape(-1, model.targets)
+        field = model.field.select(slice(replicate, replicate + 1))
+        states = states.reshape(-1, model.targets)
         densities = state_log_density(field, model.time_range, steps, conditions, states, options)
         found[replicate] += densities.reshape(own.shape[:2])
     return np.logaddexp.reduce(found, axis=-1) - np.log(found.shape[-1])

@@ -84,7 +84,8 @@ def law_limits(laws: Laws, y: np.ndarray, threads: int | None = None) -> tuple[n
 
 def law_log_prob(laws: Laws, y: np.ndarray, threads: int | None = None) -> np.ndarray:
     """(replicates, rows), as `log_prob`."""
-    support, gain = laws.support, 1.0 if laws.gain is None else laws.gain
+    support = laws.support
+    gain = 1.0 if laws.gain is None else laws.gain
     if support.step and not support.counted:
         half = support.step / support.divisor / 2
         support = replace(support, step=0.0, least=support.least - half, greatest=support.greatest + half)

@@ -57,7 +57,9 @@ def mean(model: Model, features: np.ndarray, options: Options = DEFAULTS) -> np.
 
 def law_means(row_laws: RowLaws, over: np.ndarray | None = None) -> np.ndarray:
     """Of one target: (replicates, rows). With `over`, one value a row, it is the mean excess over that."""
-    laws, threads, response = row_laws.marginal(), row_laws.options.threads, row_laws.model.response
+    laws = row_laws.marginal()
+    threads = row_laws.options.threads
+    response = row_laws.model.response
 
     def counted(value: float) -> np.ndarray | float:
         return value if over is None else np.maximum(value - over, 0)
@@ -95,11 +97,13 @@ def quantiles(model: Model, features: np.ndarray, levels: Any, options: Options 
         def from_draws(laws: RowLaws, rows: slice) -> np.ndarray:
             return order_statistics(fixed_draws(laws, LAW_DRAWS), levels)
 
-        noise, places = even_noise(LAW_DRAWS, model.targets)[0], ranks(levels, LAW_DRAWS)
+        noise = even_noise(LAW_DRAWS, model.targets)[0]
+        places = ranks(levels, LAW_DRAWS)
         on_gpu = GpuReading(noise, lambda draws: draws.sort(2).values[:, :, places])
         return over_chunks(model, features, options, LAW_DRAWS + len(levels), shape, from_draws, on_gpu)
 
-    scores, order = normal.quantile(levels), np.argsort(levels)
+    scores = normal.quantile(levels)
+    order = np.argsort(levels)
     middle = int(np.abs(scores[order]).argmin())
     if model.knots is None or wants_flow(options):
         options = replace(options, precision="float32")  # 16-bit rounding would let close quantiles cross

@@ -98,7 +98,8 @@ class Tally:
     def _segments(self, X: Any, by: Any) -> np.ndarray:
         """Each row's place."""
         if by is None:
-            codes, texts = np.zeros(as_frame(X).rows, np.int64), [WHOLE]
+            codes = np.zeros(as_frame(X).rows, np.int64)
+            texts = [WHOLE]
         else:
             column = row_column(X, by, "by")
             codes, texts = cells.distinct(column)

@@ -35,7 +35,8 @@ PROCEDURES = ("default", "paper")
 MAX_REPLICATES = 100_000
 
 _ATTEMPTS = 3  # a retry takes the replicate's number plus a multiple of MAX_REPLICATES
-_PROBE_ROWS, _PROBE_NOISE = 256, np.array([-3.5, 0, 3.5], np.float32)
+_PROBE_ROWS = 256
+_PROBE_NOISE = np.array([-3.5, 0, 3.5], np.float32)
 _OUTLIER = 10.0  # times the median replicate's distance; a Gaussian error never gets that far
 _GROUP_VALUES = 1 << 24  # in the tables that one group trains on
 
@@ -71,7 +72,8 @@ def bootstrap_model(
 def _bootstrap(
     data: TrainingSet, settings: Settings, plan: Plan, seed: int, progress: Progress, workers: Workers
 ) -> Model:
-    data, paper = without_slips(data), plan.procedure == "paper"
+    data = without_slips(data)
+    paper = plan.procedure == "paper"
     if paper and data.groups is not None:
         raise FollmerError(
             "the paper's procedure draws every row's response independently, so with groups of related rows "
@@ -149,7 +151,8 @@ def without_outliers(fitted: Model, replicates: dict[int, Model], features: np.n
     rows = features[:: -(-len(features) // _PROBE_ROWS)]
     noise = np.tile(_PROBE_NOISE[:, None], (1, 1, 1, fitted.targets))
 
-    targets, own = range(fitted.targets), fitted.conditioner(rows, fitted.response)
+    targets = range(fitted.targets)
+    own = fitted.conditioner(rows, fitted.response)
 
     def probe(model: Model) -> np.ndarray:
         # Packed weights live as long as the object that they came from, and `select` makes a short-lived one.

@@ -38,26 +38,31 @@ def with_fitted_tails(
     """
     if not laws:
         return model
-    rng, options = examples.generator(_PURPOSE), Options(backend="cpu", precision="float32", threads=threads)
+    rng = examples.generator(_PURPOSE)
+    options = Options(backend="cpu", precision="float32", threads=threads)
     rows = rng.choice(examples.rows, TAILS.flow_rows, p=examples.weights / examples.weights.sum(dtype=float))
     if model.targets == 1:
         noise = rng.permutation(np.linspace(-_ONE_REACH, _ONE_REACH, len(rows) * _ONE_DRAWS))[:, None]
-        weights, reach = np.exp(-(noise[:, 0] ** 2) / 2), _ONE_REACH - 1
+        weights = np.exp(-(noise[:, 0] ** 2) / 2)
+        reach = _ONE_REACH - 1
     else:  # a Latin hypercube
         count = draws // len(rows) * len(rows)
         noise = rng.permuted(
             np.tile(normal.quantile((np.arange(count) + 0.5) / count), (model.targets, 1)), axis=1
         ).T
-        weights, reach = np.ones(count), _JOINT_REACH
+        weights = np.ones(count)
+        reach = _JOINT_REACH
     conditions = model.conditioner(examples.features[rows], model.response, threads).conditions
     noise = noise.reshape(1, len(rows), -1, model.targets)
     final = states(get_sampler(model, options)[1], conditions, noise, model.replicates)
 
-    residuals, margins = model.residuals.values.copy(), np.tile(SCORES, (model.replicates, model.targets, 1))
+    residuals = model.residuals.values.copy()
+    margins = np.tile(SCORES, (model.replicates, model.targets, 1))
     massed = [model.targets > 1 and len(support.masses) > 0 for support in model.response.supports]
     levels = np.arange(-reach, reach + _SPACING / 2, _SPACING)
     for replicate, target in np.ndindex(model.replicates, model.targets):
-        law, own = laws[replicate][target], final[replicate, ..., target].ravel()
+        law = laws[replicate][target]
+        own = final[replicate, ..., target].ravel()
         if not np.isfinite(own).all():  # a replicate that diverged is dropped later
             continue
         order = np.argsort(own)
@@ -80,10 +85,12 @@ def with_fitted_tails(
 
 def balanced(model: Model, examples: Examples, y: np.ndarray, threads: int | None) -> Model:
     """A model of one replicate, whose point masses have their shares of `y`, (rows, targets)."""
-    conditioner, supports = model.conditioner, model.response.supports
+    conditioner = model.conditioner
+    supports = model.response.supports
     if not any(len(support.masses) for support in supports):
         return model
-    options, first = Options(backend="cpu", threads=threads), conditioner.summaries
+    options = Options(backend="cpu", threads=threads)
+    first = conditioner.summaries
     logits = conditioner.outputs(examples.features, threads)[0, :, first:] - conditioner.bias[0, first:]
     leaks = _leaks(model, examples, options)
     bias = balancing_bias(examples, supports, y, logits, conditioner.exposure, leaks)
@@ -97,7 +104,8 @@ def _leaks(model: Model, examples: Examples, options: Options) -> np.ndarray | N
     if model.targets > 1 or not support.step or is_stochastic(model, options):
         return None
     rows = slice(None, None, -(-examples.rows // TAILS.flow_rows))
-    laws, leaks = RowLaws.of(model, examples.features[rows], options).marginal(), []
+    laws = RowLaws.of(model, examples.features[rows], options).marginal()
+    leaks = []
     assert laws.chances is not None
     for mass in support.masses:
         ends = latent_interval(support, np.array([mass]))

@@ -69,7 +69,8 @@ def learn_random_effects(fit: Fit, data: TrainingSet, groups: np.ndarray, option
         series /= spread[:, None]
         first_order = _variance_components(design, series[:, 0], errors[:, target] / spread, groups)
         if mean := (design**2 @ first_order).mean():
-            sizes, grid = (series**2).mean(axis=0), np.linspace(0, 1, 1001)
+            sizes = (series**2).mean(axis=0)
+            grid = np.linspace(0, 1, 1001)
             correlation = np.interp(sizes[0] * mean, np.polyval([*sizes[::-1], 0], grid), grid)
             variances[:, target] = first_order * correlation / mean
     return RandomEffects(groups, design, variances)
@@ -97,7 +98,8 @@ def _variance_components(
     sizes, directions = np.linalg.eigh(gram)
     if not (kept := sizes > 1e-9 * max(sizes[-1], 1)).any():  # no group has two rows
         return np.zeros(len(gram))
-    roots, directions = np.sqrt(sizes[kept]), directions[:, kept].T
+    roots = np.sqrt(sizes[kept])
+    directions = directions[:, kept].T
     return nnls(roots[:, None] * directions, directions @ over_pairs(loadings * residuals[:, None]) / roots)[
         0
     ]

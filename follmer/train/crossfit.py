@@ -53,7 +53,8 @@ class Task:
         """(folds, rows). Each group is held out of two folds, or of one where there are few groups."""
         cells = self.examples.cells(_PURPOSES[self.loss])
         folds = min(CONDITIONER.folds, cells.max() + 1)
-        fold, first = np.arange(folds)[:, None], cells % folds
+        fold = np.arange(folds)[:, None]
+        first = cells % folds
         second = (first + 1 + cells // folds % (folds - 1)) % folds if folds >= 6 else first
         return (fold == first) | (fold == second)
 
@@ -70,7 +71,8 @@ class Task:
         return CONDITIONER.event_hidden if self.loss == Loss.EVENT else CONDITIONER.hidden
 
     def problem(self, regularisation: Regularisation, ramps: PiecewiseLinearEncoding) -> TrainingProblem:
-        examples, limit = self.examples, CONDITIONER.target_limit
+        examples = self.examples
+        limit = CONDITIONER.target_limit
         targets = examples.targets.clip(-limit, limit)
         problem = TrainingProblem(
             self.loss,
@@ -151,7 +153,8 @@ def fit_ensemble(
 
     best = best_regularisation(candidates, trial, CONDITIONER.slack, CONDITIONER.favourites).regularisation
     progress(f"{name}: trials", 1.0)
-    problem, steps = task.problem(best, ramps(best.bins)), settings.max_steps or task.budget.steps
+    problem = task.problem(best, ramps(best.bins))
+    steps = settings.max_steps or task.budget.steps
     show = functools.partial(progress, name)
     stage = Stage(best, _run(task, problem, len(task.held), steps, settings, lambda curve: False, show))
     if undersmooth:
@@ -202,9 +205,11 @@ def _relaxed(stage: Stage, problem: TrainingProblem, members: list[Member], sett
 
 
 def cross_fit(task: Task, network: Network, ramps: PiecewiseLinearEncoding, threads: int | None) -> CrossFit:
-    ensemble, (folds, rows) = task.ensemble(network, ramps), task.held.shape
+    ensemble = task.ensemble(network, ramps)
+    folds, rows = task.held.shape
     network = ensemble.network
-    stack, holders = Stack(network, ramps), task.held.sum(axis=0)[:, None].astype(np.float32)
+    stack = Stack(network, ramps)
+    holders = task.held.sum(axis=0)[:, None].astype(np.float32)
     mean, apart = np.zeros((2, network.members // folds, rows, network.outputs), np.float32)
     sign = (holders > 1).astype(np.float32)
     for fold, flags in enumerate(task.held):

@@ -103,7 +103,8 @@ def row_means(model: Model, rows: Conditioned, options: Options) -> np.ndarray:
 
     Several targets take a few antithetic draws, the same in every call. Their errors average out over rows.
     """
-    rng, means = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    means = []
     for laws in chunked_laws(model, rows, options, 2 * POLICY.pairs):
         if model.targets == 1:
             means.append(law_means(laws)[0, :, None])

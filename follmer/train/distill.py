@@ -32,7 +32,8 @@ from follmer.train.soap import enlarged
 TOLERANCE = 0.05
 STRAY_DISTANCE = 0.25  # a draw this far from the teacher's has strayed, as one between two modes does
 
-_FRESH_RATE, _INHERITED_RATE = 1e-2, 2e-3
+_FRESH_RATE = 1e-2
+_INHERITED_RATE = 2e-3
 _HOPELESS = 3.0  # a large generator this many tolerances away ends the search
 _HELD_DRAWS = 128
 _LEVEL_SCORES = np.linspace(-3.1, 3.1, 63, dtype=np.float32)  # noise for the levels from 0.1% to 99.9%
@@ -79,7 +80,8 @@ def distill(
     `features` are encoded conditions, (rows, width). Without them, conditions are made up from the model's
     outline. `hidden` fixes the generator's layers, so that only its training grows.
     """
-    teacher, settings = _checked_teacher(model), Settings(backend=backend, threads=threads)
+    teacher = _checked_teacher(model)
+    settings = Settings(backend=backend, threads=threads)
     if not isinstance(tolerance, Real) or not 0 < float(tolerance) < math.inf:
         raise FollmerError(f"tolerance must be a positive number, not {tolerance!r}")
     attempts = _attempts(teacher.field.hidden)
@@ -201,7 +203,9 @@ def _inherit(start: Network, teacher: Network) -> Network | None:
     needed = (*teacher.hidden, *teacher.hidden[-1:] * extra)
     if extra < 0 or any(have < need for have, need in zip(start.hidden, needed, strict=True)):
         return None
-    targets, weights, biases = teacher.outputs, list(teacher.weights), list(teacher.biases)
+    targets = teacher.outputs
+    weights = list(teacher.weights)
+    biases = list(teacher.biases)
     biases[0] = biases[0] + weights[0][:, targets + 1]  # σ = 1
     weights[0] = np.delete(weights[0], range(targets, targets + TIME_INPUTS), axis=1)
     return enlarged(Network(tuple(weights), tuple(biases)), start)
@@ -216,7 +220,9 @@ class _Validation:
         if targets == 1:
             noise = np.concatenate([noise, np.tile(_LEVEL_SCORES[:, None], (len(features), 1, 1))], axis=1)
         self.conditions = teacher.conditioner(features, teacher.response, threads).conditions
-        self.noise, self.residuals, self.threads = noise[None], teacher.residuals, threads
+        self.noise = noise[None]
+        self.residuals = teacher.residuals
+        self.threads = threads
         self.truth = self._draw(teacher.field, teacher.solver.table, False)[:, :_HELD_DRAWS]
         self.spread = self.truth.std(axis=1, keepdims=True) + 1e-30
 

@@ -22,7 +22,8 @@ def event_task(examples: Examples, supports: Sequence[Support], y: np.ndarray, e
     A few ties teach a network little. So it also learns whether one target passes some of its quantiles,
     which tells it where each row lies, and those outputs are then dropped.
     """
-    passed, exposed = [], []
+    passed = []
+    exposed = []
     for target, support in enumerate(supports):
         left = np.ones(y.shape[:2])
         for place, mass in enumerate(support.masses):
@@ -61,10 +62,8 @@ def balancing_bias(
     for target, support in enumerate(supports):
         left = weights
         for place, mass in enumerate(support.masses):
-            own, scale = (
-                logits[:, len(bias)].astype(np.float64),
-                _exposure(examples.features, exposure, place),
-            )
+            own = logits[:, len(bias)].astype(np.float64)
+            scale = _exposure(examples.features, exposure, place)
             share = weights[y[:, target] == mass].sum()
             share = max(share - (0 if leaks is None else leaks[len(bias)]), share / 4)
             # Half a row either way keeps an event that was never, or always, seen from being impossible.
@@ -78,7 +77,8 @@ def gains(
     supports: Sequence[Support], logits: np.ndarray, features: np.ndarray, exposure: int | None
 ) -> np.ndarray:
     """(1, rows, targets), from logits with their bias, (1, rows, masses)."""
-    found, first = np.ones((*logits.shape[:2], len(supports))), 0
+    found = np.ones((*logits.shape[:2], len(supports)))
+    first = 0
     for target, support in enumerate(supports):
         if exposure is not None and len(support.masses):
             rate = softplus(logits[..., first].astype(np.float64)) * exposures(features, exposure)
@@ -93,11 +93,13 @@ def _exposure(features: np.ndarray, exposure: int | None, place: int) -> np.ndar
 
 def _solve(logits: np.ndarray, scale: np.ndarray, weights: np.ndarray, share: float) -> float:
     """The bias at which the weighted chances of no event add up to `share`: Newton's method, on log odds."""
-    total, bias = weights.sum(), 0.0
+    total = weights.sum()
+    bias = 0.0
     for _ in range(_NEWTON_STEPS):
         rates = softplus(logits + bias)
         none = weights * np.exp(-scale * rates)
-        stays, passes = none.sum() + 1e-300, weights @ -np.expm1(-scale * rates) + 1e-300
+        stays = none.sum() + 1e-300
+        passes = weights @ -np.expm1(-scale * rates) + 1e-300
         slope = none @ (scale * -np.expm1(-rates)) * total / (stays * passes) + 1e-300
         step = float(np.clip((_log_odds(stays, passes) - _log_odds(share, total - share)) / slope, -2, 2))
         bias += step

@@ -53,7 +53,9 @@ def fit_extrapolation(
     encoder: Encoder, examples: Examples, locate: Locate, size: np.ndarray
 ) -> Extrapolation:
     """All but time. Variances are divided by the square of `residual_size`, which multiplies them later."""
-    features, targets, numeric = examples.features, len(size), len(encoder.numeric)
+    features = examples.features
+    targets = len(size)
+    numeric = len(encoder.numeric)
     slopes = np.zeros((2, 2, numeric, targets))
     count = int(np.clip(EXTRAPOLATION.probe_rows // max(numeric, 1), 2, EXTRAPOLATION.edge_rows))
     for column in range(numeric):
@@ -114,12 +116,15 @@ def _unseen(
 
     That is measured by hiding the level of some training rows, with every level counted alike.
     """
-    rng, features = examples.generator(_PURPOSE), examples.features
+    rng = examples.generator(_PURPOSE)
+    features = examples.features
     count = max(
         64, min(EXTRAPOLATION.level_rows, EXTRAPOLATION.probe_rows // max(len(encoder.categorical), 1))
     )
     sample = features[rng.permutation(len(features))[: 16 * count]]
-    places, values, variances = [], [], []
+    places = []
+    values = []
+    variances = []
     for column, place in encoder.category_places():
         marks = np.flatnonzero((column.table[:-1] != column.table[-1]).all(axis=0))
         if not len(marks):  # it has one level

@@ -10,16 +10,20 @@ from follmer.statistics import normal
 CLUSTER_ROWS = 100  # the fewest that a cluster describes
 
 REACH, _LEVELS = 3.0, 33  # quantiles are kept at this many normal scores within ±REACH
-_FACTORS, _CLUSTERS, _CLUSTER_VALUES = 32, 32, 1 << 17
+_FACTORS = 32
+_CLUSTERS = 32
+_CLUSTER_VALUES = 1 << 17
 _ROWS, _CELLS = 8192, 1 << 20  # of the sample that is summarised
 
 
 def summarise_features(features: np.ndarray) -> FeatureSummary:
-    rng, (rows, width) = np.random.default_rng(0), features.shape
+    rng = np.random.default_rng(0)
+    rows, width = features.shape
     size = min(rows, _ROWS, max(_CELLS // max(width, 1), 256))
     sample = features[rng.choice(rows, size, replace=False)].astype(np.float64)
     grid = np.linspace(-REACH, REACH, _LEVELS)
-    levels, ordered = normal.cdf(grid), np.sort(sample, axis=0)
+    levels = normal.cdf(grid)
+    ordered = np.sort(sample, axis=0)
     scores = np.empty(sample.shape)
     for at, (column, values) in enumerate(zip(ordered.T, sample.T, strict=True)):
         ranks = column.searchsorted(values, "left") + column.searchsorted(values, "right")
@@ -44,7 +48,8 @@ def summarise_features(features: np.ndarray) -> FeatureSummary:
 
 def _loadings(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(factors, width), whose columns' products are the covariances: exactly, up to _FACTORS features."""
-    centred, width = (rows - rows.mean(axis=0)) / math.sqrt(len(rows)), rows.shape[1]
+    centred = (rows - rows.mean(axis=0)) / math.sqrt(len(rows))
+    width = rows.shape[1]
     basis = np.eye(width)
     if width > _FACTORS:
         basis = np.linalg.qr(centred.T @ (centred @ rng.standard_normal((width, _FACTORS))))[0]

@@ -90,10 +90,8 @@ def fit_field(
     inputs = examples.targets.shape[2] + TIME_INPUTS + conditions.shape[2]
 
     def trial(regularisation: Regularisation, hopeless: Hopeless) -> Trained:
-        problem, number = (
-            field_problem(examples, conditions, regularisation, settings.objective),
-            FIELDS.regularisations.index(regularisation),
-        )
+        problem = field_problem(examples, conditions, regularisation, settings.objective)
+        number = FIELDS.regularisations.index(regularisation)
         start = fresh_network(members, problem.layer_sizes(settings.hidden or FIELDS.hidden))
         return train(
             problem,
@@ -107,7 +105,8 @@ def fit_field(
         )
 
     stage = best_regularisation(candidates, trial, FIELDS.slack + FIELDS.doubt_rows / examples.rows)
-    stack, grown = with_inputs(stage.trained.network, inputs), None
+    stack = with_inputs(stage.trained.network, inputs)
+    grown = None
     if grow:
         held = np.unique(members[0].held_rows)
         held = held[np.argsort(examples.cells(_PURPOSE)[held], kind="stable")]

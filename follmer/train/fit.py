@@ -36,7 +36,9 @@ from follmer.train.stages import examples_of, learn_stages
 from follmer.train.steps import choose_solver
 from follmer.train.typical_totals import with_typical_totals
 
-EVENTS, LOCATION, FIELD = "point masses", "location and scale", "field"
+EVENTS = "point masses"
+LOCATION = "location and scale"
+FIELD = "field"
 FieldTrainer = Callable[[Examples, np.ndarray, Settings, Progress], Stage]
 
 
@@ -103,8 +105,10 @@ def fit_stages(
 ) -> Fit:
     """A fit `for_bootstrap` leans towards less bias, and takes no shortcut that its replicates could not."""
     data = without_slips(data)
-    examples, candidates = examples_of(data, seed), learn_supports(data, settings)
-    supports, threads = [own[0] for own in candidates], settings.threads
+    examples = examples_of(data, seed)
+    candidates = learn_supports(data, settings)
+    supports = [own[0] for own in candidates]
+    threads = settings.threads
     relations, in_words = learn_relations(data, supports) if settings.bounds is not None else (None, [])
     train_field = train_field or partial(fit_field, grow=not for_bootstrap)
     search = _Search(data, candidates, settings, progress, for_bootstrap, train_field, relations)
@@ -181,7 +185,9 @@ def fit_stages(
 
 
 def _extrapolating(model: Model, examples: Examples, task: Task, stage: Stage, settings: Settings) -> Model:
-    encoder, conditioner, size = model.encoder, model.conditioner, residual_size(model.residuals)
+    encoder = model.encoder
+    conditioner = model.conditioner
+    size = residual_size(model.residuals)
     locate = locator(conditioner.ensembles[0], conditioner.reach, settings.threads)
     found = fit_extrapolation(encoder, examples, locate, size)
     if encoder.time is not None and (time := encoder.used.index(encoder.time)) != encoder.exposure:

@@ -41,7 +41,8 @@ def fit_flow_map(
         return None
     rng = np.random.default_rng([seed, Stream.DISTILLATION])
     teacher = _Teacher(model, rows, FLOW_MAP.grown_paths if grown else FLOW_MAP.paths, rng, settings.threads)
-    steps, limit = FLOW_MAP.grown_steps if grown else FLOW_MAP.steps, SOLVER.margin * SOLVER.error
+    steps = FLOW_MAP.grown_steps if grown else FLOW_MAP.steps
+    limit = SOLVER.margin * SOLVER.error
     counts = [count for count in (_LONGEST, 2, 1) if FLOW_MAP.saving * count <= len(model.solver.table)]
     narrow = [model.field.inputs, *(width // 2 for width in model.field.hidden), model.targets]
     # Each entry gives the evaluations, and the starting weights unless they are the last map's.
@@ -51,9 +52,11 @@ def fit_flow_map(
             (1, fresh_network([Member(0, int(rng.integers(2**63)), np.zeros(0), np.zeros(0))], narrow))
         )
 
-    network, best = model.field, None
+    network = model.field
+    best = None
     for count, fresh in series:
-        network, table = fresh or network, jump_table(_ANGLES[:: _LONGEST // count])
+        network = fresh or network
+        table = jump_table(_ANGLES[:: _LONGEST // count])
         for _ in range(FLOW_MAP.cycles):
             network = teacher.teach(network, count, steps, progress)
             error = teacher.error(network, table, False)
@@ -80,12 +83,11 @@ class _Teacher:
 
     def teach(self, start: Network, evaluations: int, steps: int, progress: Progress) -> Network:
         conditions, paths = self._paths
-        angles, paths = (
-            _ANGLES[:: _LONGEST // evaluations, None].astype(np.float32),
-            paths[:: _LONGEST // evaluations],
-        )
+        angles = _ANGLES[:: _LONGEST // evaluations, None].astype(np.float32)
+        paths = paths[:: _LONGEST // evaluations]
         stage = np.arange(FLOW_MAP.batch) % evaluations
-        times, lengths = np.hstack([np.sin(angles), np.cos(angles)])[stage], np.diff(angles, axis=0)[stage]
+        times = np.hstack([np.sin(angles), np.cos(angles)])[stage]
+        lengths = np.diff(angles, axis=0)[stage]
 
         def batch(step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             own = self.rng.integers(paths.shape[1], size=len(stage))
@@ -117,12 +119,14 @@ class _Teacher:
     @cached_property
     def _paths(self) -> tuple[np.ndarray, np.ndarray]:
         """Conditions, and the state at each angle: (angles, trajectories, targets), a row's together."""
-        model, conditions = self.model, self._conditions(self.rows.training[: self.count // 2])
+        model = self.model
+        conditions = self._conditions(self.rows.training[: self.count // 2])
         noise = self.rng.standard_normal(
             (len(conditions), self.count // len(conditions), model.targets), np.float32
         )
         noise[::4, 0] *= 1 + 1.5 / model.targets**0.5  # the tails need more than chance would give them
-        paths, steps = [noise], 2 + len(model.solver.table) // _LONGEST
+        paths = [noise]
+        steps = 2 + len(model.solver.table) // _LONGEST
         for angle, later in pairwise(_ANGLES):
             table = midpoint_table(np.linspace(angle, later, steps + 1), model.time_range)
             paths.append(self._run(model.field, table, conditions, paths[-1]))
@@ -130,7 +134,8 @@ class _Teacher:
 
     @cached_property
     def _held(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        model, conditions = self.model, self._conditions(self.rows.held)
+        model = self.model
+        conditions = self._conditions(self.rows.held)
         noise = self.rng.standard_normal((len(conditions), SOLVER.draws, model.targets), np.float32)
         table = solver_table("midpoint", max(16, 3 * len(model.solver.table)), True, model.time_range)
         return (

@@ -49,7 +49,8 @@ def with_forecasts(
     `task` and `stage` are what the location network learnt, and how.
     """
     examples = task.examples
-    features, rng = examples.features, examples.generator(_PURPOSE)
+    features = examples.features
+    rng = examples.generator(_PURPOSE)
     times = np.unique(features[:, time])
     if len(times) < FORECAST.least_times:
         return found
@@ -127,7 +128,9 @@ def _forecast_errors(
     weight /= weight.sum()
     if len(future) > FORECAST.scored_rows:
         chosen = rng.choice(len(future), FORECAST.scored_rows, p=weight)
-        future, ahead, weight = future[chosen], ahead[chosen], np.full(len(chosen), 1 / len(chosen))
+        future = future[chosen]
+        ahead = ahead[chosen]
+        weight = np.full(len(chosen), 1 / len(chosen))
     # Only time is held for the scale, which is the model's own since that is what will be widened.
     at_origin = features[future]
     at_origin[:, time] = high[time]

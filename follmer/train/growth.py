@@ -56,7 +56,10 @@ def grown_field(
     if not (sharp or shown > error):
         return None
 
-    best, scores, reached, gradings = first, start, GROWTH.rungs[0], GROWTH.gradings
+    best = first
+    scores = start
+    reached = GROWTH.rungs[0]
+    gradings = GROWTH.gradings
     for rung in GROWTH.rungs:
         if examples.rows < rung.least_rows:
             break
@@ -69,7 +72,9 @@ def grown_field(
         # The first rung is too short to be sure of catching up with the first field.
         on_trust = best is first and gains[pick] > -abs(departure) / 2
         if gains[pick] > 0 or on_trust:
-            best, scores, reached = fields[pick], found[pick], rung
+            best = fields[pick]
+            scores = found[pick]
+            reached = rung
         if gains[pick] < GROWTH.gain and not on_trust:
             break
     gain, error = judge.gain(scores, start)
@@ -109,7 +114,8 @@ class _Trainer:
         self, start: Network | None, rung: Rung, rows: np.ndarray, grading: float, pace: float = 1.0
     ) -> Network:
         """`start` enlarged, or a new field, trained on the flow loss at `pace` times the rate."""
-        rng, order = self.rng, self.rng.permutation(rows)
+        rng = self.rng
+        order = self.rng.permutation(rows)
         targets = self.examples.targets.shape[2]
         size = GROWTH.lone_batch if targets == 1 else GROWTH.batch
         pairs = size // 2

@@ -59,7 +59,8 @@ def choose_link(
     regularisation = next(
         each for each in CONDITIONER.regularisations if each.name == CONDITIONER.favourites[0]
     )
-    tried, losses = [], []
+    tried = []
+    losses = []
     for rung in range(rungs):
         progress("links", rung / rungs)
         link = linked(*zip(*(own[min(rung, len(own) - 1)] for own in choices), strict=True))
@@ -84,20 +85,25 @@ def _held_out_losses(link: Link, outcomes: Outcomes, threads: int | None) -> np.
     as a large one, and the share of draws that lie nearer a bound than any value does.
     """
     assert link.trial is not None
-    task, response, network = link.task, link.response, link.trial.trained.network
+    task = link.task
+    response = link.response
+    network = link.trial.trained.network
     stack = Stack(network, PiecewiseLinearEncoding())
     held = [member.held_rows[:_JUDGED_ROWS] for member in task.members[: network.members]]
     outputs = [stack.average(task.features[rows], range(at, at + 1), threads) for at, rows in enumerate(held)]
-    rows, summary = np.concatenate(held), np.concatenate(outputs)[None]
+    rows = np.concatenate(held)
+    summary = np.concatenate(outputs)[None]
     shell = Conditioner((), summary[:, 0], summary[:, 0], summary[:, 0], task.constants)
     conditioned = Conditioned(shell, response, task.features[rows], summary)
     latent = replace(
         task.examples, targets=task.examples.targets[:, rows], widths=task.examples.widths[:, rows]
     )
-    latent, outcomes = replace(latent, weights=latent.weights[rows]), outcomes.take(rows)
+    latent = replace(latent, weights=latent.weights[rows])
+    outcomes = outcomes.take(rows)
 
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-    scores, losses = normal.quantile(levels).astype(np.float32)[None, None], np.zeros(len(response.names))
+    scores = normal.quantile(levels).astype(np.float32)[None, None]
+    losses = np.zeros(len(response.names))
     for target, support in enumerate(response.supports):
         body = latent.widths[0, :, target] >= 0
         if len(support.values) or not response.unit[target] or not body.any():
@@ -109,7 +115,9 @@ def _held_out_losses(link: Link, outcomes: Outcomes, threads: int | None) -> np.
             *conditioned.location_and_scale(target), np.ascontiguousarray(outcomes.gain[..., target]), None,
         )  # fmt: skip
         CpuLawSampler(threads).draw(laws, scores, drawn := np.empty((1, len(rows), _QUANTILES)))
-        drawn, y, weights = drawn[0, body], outcomes.y[0, body, target], latent.weights[body]
+        drawn = drawn[0, body]
+        y = outcomes.y[0, body, target]
+        weights = latent.weights[body]
         error, between = np.abs(drawn - y[:, None]).mean(axis=1), (drawn * (4 * levels - 2)).mean(axis=1)
         blur = support.step / support.divisor / 3 + 1e-9 * np.median(between) + 1e-300
         scaled = (error + blur) / (between + blur) + np.log(between + blur) / 2
@@ -126,9 +134,11 @@ def future_size(task: Task, crossed: CrossFit) -> np.ndarray:
     Single folds err by `errors ± apart`. A squared error is linear in one over the number of folds, so it is
     extrapolated from one and two. It is measured at the quantiles that set the usual intervals.
     """
-    examples, folds = task.examples, crossed.ensemble.folds
+    examples = task.examples
+    folds = crossed.ensemble.folds
     datasets, rows, targets = examples.targets.shape
-    sizes, levels = np.ones((datasets, targets)), np.linspace(*CONDITIONER.interval_levels, 9)
+    sizes = np.ones((datasets, targets))
+    levels = np.linspace(*CONDITIONER.interval_levels, 9)
 
     def size(errors: list[np.ndarray], widths: np.ndarray) -> float:
         squares = np.concatenate([error**2 + widths**2 / 12 for error in errors])
@@ -139,7 +149,8 @@ def future_size(task: Task, crossed: CrossFit) -> np.ndarray:
         if not len(body):
             continue
         own = dataset, body[:: -(-len(body) // CONDITIONER.sample_rows)]
-        outputs, apart = crossed.outputs[own].astype(np.float64), crossed.apart[own][:, target]
+        outputs = crossed.outputs[own].astype(np.float64)
+        apart = crossed.apart[own][:, target]
         scale = np.exp(outputs[:, targets + target].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT))
         pair, first, second = (
             (
@@ -164,7 +175,8 @@ def with_steady_scale(task: Task, crossed: CrossFit) -> CrossFit:
     The share of its variation that is kept is the posterior mean, under a Laplace likelihood for the held-out
     residuals.
     """
-    examples, ensemble = task.examples, crossed.ensemble
+    examples = task.examples
+    ensemble = crossed.ensemble
     datasets, rows, targets = examples.targets.shape
     if rows >= CONDITIONER.small_rows:
         return crossed
@@ -172,14 +184,17 @@ def with_steady_scale(task: Task, crossed: CrossFit) -> CrossFit:
     weight, bias = ensemble.network.weights[-1].copy(), ensemble.network.biases[-1].copy()
     shares = np.linspace(0, 1, 41)
     for dataset, target in np.ndindex(datasets, targets):
-        body, place = examples.widths[dataset, :, target] >= 0, targets + target
+        body = examples.widths[dataset, :, target] >= 0
+        place = targets + target
         if not body.any():
             continue
-        cell, weights = (dataset, body, target), examples.weights[body] / examples.weights[body].sum()
+        cell = (dataset, body, target)
+        weights = examples.weights[body] / examples.weights[body].sum()
         errors = examples.targets[cell] - mean_link(outputs[cell].astype(np.float64), task.constants[target])
         errors = np.hypot(errors, examples.widths[cell] / 4) + 1e-12
         log_scale = outputs[dataset, body, place].clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
-        centre, count = weights @ log_scale, 1 / (weights @ weights)
+        centre = weights @ log_scale
+        count = 1 / (weights @ weights)
         cost = count * np.log(np.exp(-shares[:, None] * (log_scale - centre)) @ (weights * errors))
         cost += shares * CONDITIONER.steady_rows / count
         share = np.float32(np.average(shares, weights=np.exp(cost.min() - cost)))

@@ -132,7 +132,8 @@ def run_schedule(
     initial = float(take_round(trainer, members, *NO_STEPS)[: schedule.validators].mean())
     taken: list[Round] = []
     # The untrained network is never kept: it knows nothing, and a bootstrap of it would show no error.
-    curve, best = [(0, initial)], np.inf
+    curve = [(0, initial)]
+    best = np.inf
     kept = changed = gained = cuts = 0
     for steps, rate in schedule.rounds():
         taken.append((steps, min(rate, schedule.rate * STOPPING.cut**cuts)))
@@ -144,13 +145,15 @@ def run_schedule(
         if loss < best * (1 - STOPPING.gain):
             changed = gained = steps.stop
         if loss < best * (1 + schedule.slack):
-            best, kept = min(best, loss), len(taken)
+            best = min(best, loss)
+            kept = len(taken)
             trainer.keep(np.arange(members))
         # A plateau may yet end in a fall, but a loss that is rising after an early best is overfitting.
         rising = schedule.may_overfit and loss > best * (1 + STOPPING.rise)
         patience = min(schedule.patience, gained) if rising else schedule.patience
         if steps.stop - changed >= max(patience, 3 * len(steps), steps.stop / 5):
-            changed, cuts = steps.stop, cuts + 1
+            changed = steps.stop
+            cuts = cuts + 1
         if cuts > STOPPING.cuts or (kept and schedule.hopeless(curve)):
             break
         progress(max(steps.stop / schedule.max_steps, cuts / (STOPPING.cuts + 1)))

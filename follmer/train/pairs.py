@@ -16,7 +16,9 @@ from follmer.kernels.training_spec import BATCH_MULTIPLE, Loss, TrainingProblem
 from follmer.train.feature_summary import summarise_features
 from follmer.train.synthetic import cluster_rows, copula_rows
 
-_PAIRS, _PAIR_VALUES, _DRAWS = 1 << 20, 1 << 26, 8
+_PAIRS = 1 << 20
+_PAIR_VALUES = 1 << 26
+_DRAWS = 8
 _HELD_ROWS = 512
 _REAL_ROWS = 50  # fewer are too few to hold any out
 
@@ -34,7 +36,8 @@ class Conditions:
 def choose_conditions(
     teacher: Model, features: np.ndarray | None, rng: np.random.Generator, threads: int | None
 ) -> Conditions:
-    encoder, feature_summaries = teacher.encoder, [teacher.feature_summary] if teacher.feature_summary else []
+    encoder = teacher.encoder
+    feature_summaries = [teacher.feature_summary] if teacher.feature_summary else []
     rows = max(min(_PAIRS, _PAIR_VALUES // teacher.field.inputs) // _DRAWS, 128)
     real = np.zeros((0, encoder.width), np.float32) if features is None else np.asarray(features, np.float32)
     if real.shape[1:] != (encoder.width,) or not np.isfinite(real).all():
@@ -54,12 +57,14 @@ def choose_conditions(
     ]
     share = (rows - sum(map(len, near))) // len(feature_summaries)
     broad = [copula_rows(feature_summary, encoder, share, rng) for feature_summary in feature_summaries]
-    training, judged_on_real = rng.permutation(np.concatenate(near + broad)), len(held) > 0
+    training = rng.permutation(np.concatenate(near + broad))
+    judged_on_real = len(held) > 0
     if not judged_on_real:
         source = cluster_rows if len(feature_summaries[0].cluster_shares) else copula_rows
         held = source(feature_summaries[0], encoder, _HELD_ROWS, rng)
 
-    trust, typical = np.ones(len(training)), rng.permutation(np.concatenate(near))[:_HELD_ROWS]
+    trust = np.ones(len(training))
+    typical = rng.permutation(np.concatenate(near))[:_HELD_ROWS]
     if teacher.conditioner.summaries and len(typical) >= _REAL_ROWS:
         stack = teacher.conditioner.ensembles[0]
         # Where the real rows lie on a thin surface, the copula's miss it, and the folds disagree on them.
@@ -75,7 +80,8 @@ def _disagreement(stack: Ensemble, targets: int, features: np.ndarray, threads: 
     """The spread of the folds' locations, in scales: (rows,)."""
     folds = Stack(stack.network, stack.ramps)
     outputs = [folds.average(features, range(fold, fold + 1), threads) for fold in range(stack.folds)]
-    location, scale = np.stack(outputs)[..., :targets], np.exp(np.stack(outputs)[..., targets : 2 * targets])
+    location = np.stack(outputs)[..., :targets]
+    scale = np.exp(np.stack(outputs)[..., targets : 2 * targets])
     return (location.std(axis=0) / np.median(scale, axis=0)).max(axis=1)
 
 

@@ -43,7 +43,8 @@ def pooled(crossed: CrossFit) -> CrossFit:
 
 def held_out_score(learnt: Learnt, field: Stage, data: TrainingSet) -> float:
     """The mean log density of a lone target: that of its residual curve, and what a grown field adds."""
-    support, (location, scale) = learnt.held_out.response.supports[0], learnt.held_out.location_and_scale(0)
+    support = learnt.held_out.response.supports[0]
+    location, scale = learnt.held_out.location_and_scale(0)
     laws = Laws(support, learnt.residuals[:, 0], Curve.identity(1, 1), location, scale, None, None)
     scores = law_log_prob(laws, data.targets[:, 0], 1)[0]
     kept = np.isfinite(scores) * (1.0 if data.weights is None else data.weights)

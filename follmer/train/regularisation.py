@@ -58,7 +58,8 @@ def _behind(leader: Trained | None, curve: LossCurve) -> bool:
     """Whether a run trails the leader by more than it would gain if it went on closing as it lately has."""
     if leader is None or len(curve) < 4:
         return False
-    now, end = curve[-1][0], leader.curve[-1][0]
+    now = curve[-1][0]
+    end = leader.curve[-1][0]
     if now < STOPPING.race_from * end:
         return False
 

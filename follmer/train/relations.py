@@ -62,7 +62,9 @@ def decoupled(examples: Examples, relations: Relations | None) -> Examples:
     """The examples with plain noise for each computed target, which spares the field a law of no width."""
     if relations is None:
         return examples
-    targets, widths, computed = examples.targets.copy(), examples.widths.copy(), relations.computed
+    targets = examples.targets.copy()
+    widths = examples.widths.copy()
+    computed = relations.computed
     noise = examples.generator(_PURPOSE).standard_normal((examples.rows, computed.sum()))
     targets[..., computed] = 0.5 if examples.probit else noise
     widths[..., computed] = examples.probit
@@ -102,7 +104,8 @@ def _exact_form(y: np.ndarray, target: int, others: np.ndarray, rounding: np.nda
     """The form with the fewest digits that gives this target in every row."""
 
     def regression(columns: np.ndarray) -> np.ndarray:
-        centred, weights = y[:, columns] - y[:, columns].mean(axis=0), np.zeros(y.shape[1])
+        centred = y[:, columns] - y[:, columns].mean(axis=0)
+        weights = np.zeros(y.shape[1])
         sizes = centred.std(axis=0)
         weights[columns] = np.linalg.lstsq(centred / sizes, y[:, target] - y[:, target].mean())[0] / sizes
         return weights
@@ -113,7 +116,8 @@ def _exact_form(y: np.ndarray, target: int, others: np.ndarray, rounding: np.nda
     # Fewer digits must not leave much more than the regression does.
     least = np.ptp(y[:, target] - y @ fitted) + RELATIONS.digits * y[:, target].std()
     for weights in (fitted.round(digits) for digits in (*range(5), 18)):
-        rest, allowed = y[:, target] - y @ weights, errors[:, target] + errors @ np.abs(weights)
+        rest = y[:, target] - y @ weights
+        allowed = errors[:, target] + errors @ np.abs(weights)
         for constant in (rest.mean().round(digits) for digits in (*range(5), 18)):
             if (np.abs(rest - constant) <= np.minimum(allowed, 2 * least)).all():
                 return np.concatenate([[constant], weights]) + 0.0
@@ -123,7 +127,8 @@ def _exact_form(y: np.ndarray, target: int, others: np.ndarray, rounding: np.nda
 def _orderings(y: np.ndarray, varied: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
     """Those that independent targets would often have broken, less those that follow from the rest."""
     targets = y.shape[1]
-    ordered, under = np.sort(y, axis=0), np.zeros((targets, targets), bool)
+    ordered = np.sort(y, axis=0)
+    under = np.zeros((targets, targets), bool)
     for low in varied:
         for high in varied[(y[:64, low, None] <= y[:64, varied]).all(axis=0)]:
             gaps = y[:, high] - y[:, low]

@@ -54,7 +54,8 @@ def retrain(
     random_effects: RandomEffects | None = None,
 ) -> Retrained:
     """The replicates with these numbers, which count from 1."""
-    model, options = fit.model, Options(backend=settings.backend, threads=settings.threads)
+    model = fit.model
+    options = Options(backend=settings.backend, threads=settings.threads)
     if EVENTS in fit.stages and len(numbers) > 1:  # each has its own rows on the masses
         parts = [
             retrain(fit, data, settings, seed, [number], warm_start, regression, random_effects)
@@ -65,10 +66,8 @@ def retrain(
         )
     laws = RowLaws.of(model, data.features, options)
     drawn = np.stack([_responses(laws, seed, number, random_effects) for number in numbers])
-    examples, repeat = (
-        examples_of(data, seed, numbers),
-        _Repeat(fit, settings, warm_start, np.zeros(len(numbers), bool)),
-    )
+    examples = examples_of(data, seed, numbers)
+    repeat = _Repeat(fit, settings, warm_start, np.zeros(len(numbers), bool))
     with np.errstate(all="ignore"):  # a diverged replicate's values are dropped later
         learnt = learn_stages(
             examples, drawn, model.response.supports, model.conditioner.exposure, repeat, settings.threads
@@ -122,7 +121,8 @@ class _Repeat:
         return model.response, (task, self._ensemble(task, self.fit.stages[LOCATION], 0))
 
     def field(self, examples: Examples, conditions: np.ndarray) -> Network:
-        stage, model = self.fit.stages[FIELD], self.fit.model
+        stage = self.fit.stages[FIELD]
+        model = self.fit.model
         examples = decoupled(examples, model.relations)
         problem = field_problem(examples, conditions, stage.regularisation, model.objective)
         fitted = with_inputs(stage.trained.network, problem.layer_sizes(())[0])
@@ -171,7 +171,8 @@ def _warm_phase(phases: list[Phase]) -> Phase | None:
     It must move the weights as far as other data would have. So the shorter it is, the higher its rate, and
     the lighter its penalties: a short run cannot overfit, and they would pin the weights down.
     """
-    problem, (_, rate) = phases[-1][0], phases[0][1][0]
+    problem = phases[-1][0]
+    _, rate = phases[0][1][0]
     steps = max(REPLICATES.warm_steps, int(REPLICATES.warm_passes * steps_a_pass(problem)))
     if (saving := sum(rounds[-1][0].stop for _, rounds in phases) / steps) <= 1:
         return None

@@ -25,7 +25,8 @@ def residual_law(
     if not response.unit[target] or not len(body):
         return GAUSSIAN
     rows = body[:: -(-len(body) // TAILS.sample_rows)]
-    cell, rng = (dataset, rows, target), latent.generator(_PURPOSE)
+    cell = (dataset, rows, target)
+    rng = latent.generator(_PURPOSE)
     location, scale = (part[dataset, rows] for part in held_out.location_and_scale(target))
     guess = latent.targets[cell] + latent.widths[cell] * (rng.random(len(rows)) - 0.5)
     guess = response.offset[target] + response.unit[target] * guess
@@ -44,7 +45,8 @@ def score_examples(
     That is the randomised probability integral transform. One target's point masses are chosen before the
     flow, so its rows are those of the body. Several targets' are joined by the flow like any other values.
     """
-    response, (middles, widths) = held_out.response, np.empty((2, *outcomes.y.shape), np.float32)
+    response = held_out.response
+    middles, widths = np.empty((2, *outcomes.y.shape), np.float32)
     for target, support in enumerate(response.supports):
         chances = held_out.chances_and_gain(target)[0] if len(response.names) > 1 else None
         location, scale = held_out.location_and_scale(target)

@@ -56,10 +56,8 @@ def without_slips(data: TrainingSet) -> TrainingSet:
 def learn_supports(data: TrainingSet, settings: Settings) -> list[list[Support]]:
     """Each target's candidates. See `candidate_supports`."""
     whole_number("the number of targets", len(data.target_names), 1, MAX_TARGETS)
-    declared, exposed = (
-        _declared_bounds(settings.bounds, data.target_names),
-        data.encoder.exposure is not None,
-    )
+    declared = _declared_bounds(settings.bounds, data.target_names)
+    exposed = data.encoder.exposure is not None
     return [
         candidate_supports(
             y, None if limits is None else _checked_bounds(limits, y, name), settings.discrete, exposed

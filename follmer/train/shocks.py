@@ -42,7 +42,8 @@ def with_shocks(
     groups = _codes(nothing if data.groups is None else data.groups)
     periods = _codes(nothing if data.times is None else period_numbers(data.encoder, data.times))
     weights = np.ones(len(groups)) if data.weights is None else data.weights / data.weights.mean()
-    fresh, counted = learnt.held_out, weights
+    fresh = learnt.held_out
+    counted = weights
     # Folds split a period's rows, unless they are all of one group.
     if stage is not None and _both(groups, periods).max() > periods.max():
         fresh, scored = _in_new_periods(learnt, periods, stage, settings)
@@ -106,7 +107,8 @@ def _in_new_periods(
     subsets = [np.flatnonzero(parts[learnt.located] != part) for part in range(SHOCKS.refits)]
     if not all(map(len, subsets)):
         return held_out, np.ones(len(periods), bool)
-    outputs, targets = held_out.outputs.copy(), len(held_out.response.names)
+    outputs = held_out.outputs.copy()
+    targets = len(held_out.response.names)
     shuffled = list(map(task.examples.generator(_PURPOSE).permutation, subsets))
     for part, network in enumerate(refit(task, stage, shuffled, settings)):
         rows = parts == part
@@ -132,7 +134,8 @@ def _expected_scores(low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> 
     wide = high - low > SHOCKS.extreme
     ends = normal.quantile(np.clip([low[wide], high[wide]], 1e-15, 1 - 1e-15))
     densities = np.exp(normal.log_density(ends)) / (high - low)[wide]
-    scores, series = middle, [0.0]
+    scores = middle
+    series = [0.0]
     for order in range(1, SHOCKS.terms + 1):
         # The mean of a Hermite polynomial over a range of scores follows from the one below, at its ends.
         means = _hermite(order, middle)

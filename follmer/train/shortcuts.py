@@ -47,7 +47,8 @@ class Rows:
 
 def rows_to_imitate(examples: Examples, encoder: Encoder) -> Rows:
     """A network could learn the real rows by heart, so most are mixed with another row."""
-    rng, count = examples.generator(_PURPOSE), SHORTCUTS.student_rows
+    rng = examples.generator(_PURPOSE)
+    count = SHORTCUTS.student_rows
     order = rng.permutation(examples.rows)
     held = order[: max(1, min(SHORTCUTS.held_rows, examples.rows // 5))]
     rest = order[len(held) :] if len(order) > len(held) else order
@@ -104,8 +105,10 @@ def with_student(model: Model, rows: Rows, seed: int, settings: Settings) -> tup
 
 def _information(teacher: Conditioned) -> np.ndarray:
     """Each output's Fisher information, so that weighted squared errors add up to twice a divergence."""
-    outputs, conditioner = teacher.outputs[0].astype(np.float64), teacher.conditioner
-    first, targets = conditioner.summaries, len(teacher.response.names)
+    outputs = teacher.outputs[0].astype(np.float64)
+    conditioner = teacher.conditioner
+    first = conditioner.summaries
+    targets = len(teacher.response.names)
     information = np.zeros(outputs.shape)
     # A rare event's logit counts as a common one's, since it is the relative error of its chance that
     # matters.
@@ -126,11 +129,10 @@ def _information(teacher: Conditioned) -> np.ndarray:
 def choose_knots(model: Model, rows: Rows, seed: int, settings: Settings, generate: bool) -> Knots:
     """The fewest knots that follow the flow, and with `generate` the smallest generator that follows them."""
     options = Options(backend="cpu", precision="float32", threads=settings.threads)
-    sampler, held = (
-        get_sampler(model, options)[1],
-        RowLaws.of(model, rows.held[: SHORTCUTS.held_rows // 2], options),
-    )
-    fine, check = held.knots, _Check(held)
+    sampler = get_sampler(model, options)[1]
+    held = RowLaws.of(model, rows.held[: SHORTCUTS.held_rows // 2], options)
+    fine = held.knots
+    check = _Check(held)
     for count in SHORTCUTS.knot_counts:
         spaced = Curve(np.ascontiguousarray(fine.values[..., :: (FINE_KNOTS - 1) // (count - 1)]), KNOT_REACH)
         error, tail_error = check(spaced)
@@ -183,11 +185,13 @@ class _Check:
             laws.support, step=0.0, least=-np.inf, greatest=np.inf, masses=np.zeros(0), values=np.zeros(0)
         )
         self.laws = replace(laws, support=support, chances=None)
-        self.truth, self.step = self._draw(laws.knots), laws.support.step / laws.support.divisor
+        self.truth = self._draw(laws.knots)
+        self.step = laws.support.step / laws.support.divisor
 
     def __call__(self, knots: Curve) -> tuple[float, float]:
         """The mean error in standard deviations, and the worse of the two tails' relative errors."""
-        errors, body = np.abs(self._draw(knots) - self.truth), self.truth[:, :-2]
+        errors = np.abs(self._draw(knots) - self.truth)
+        body = self.truth[:, :-2]
         spread = np.hypot(body.std(axis=1, keepdims=True), self.step / 12**0.5) + 1e-300
         reach = np.maximum(np.abs(self.truth[:, -2:] - np.median(body, axis=1, keepdims=True)), spread)
         return float((errors[:, :-2] / spread).mean()), float((errors[:, -2:] / reach).mean(axis=0).max())

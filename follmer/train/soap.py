@@ -42,7 +42,8 @@ class _Layer:
     def _turn(self) -> None:
         """Carry Adam's moments over to the present eigenvectors."""
         left, right = (np.linalg.eigh(np.nan_to_num(part))[1] for part in (self.rows, self.columns))
-        before, after = left.T @ self.left, self.right.T @ right
+        before = left.T @ self.left
+        after = self.right.T @ right
         self.first = before @ self.first @ after
         self.second = before**2 @ self.second @ after**2
         self.left, self.right = left, right

@@ -65,7 +65,9 @@ def learn_stages(
     """`y` is (datasets, rows, targets). With point masses there is one data set, since its rows are split."""
     datasets, rows, targets = y.shape
     conditioner = replace(Conditioner.plain(targets, datasets), exposure=exposure)
-    held_out, outcomes, ignored = conditioner.outputs(examples.features), Outcomes(y, np.ones(y.shape)), None
+    held_out = conditioner.outputs(examples.features)
+    outcomes = Outcomes(y, np.ones(y.shape))
+    ignored = None
     if any(len(support.masses) for support in supports):
         crossed = networks.events(event_task(examples, supports, y, exposure))
         logits = crossed.ensemble(examples.features, threads)
@@ -84,7 +86,8 @@ def learn_stages(
     response, located = networks.location(examples.take(used), outcomes.take(used), ignored)
     sizes = np.ones((datasets, targets))
     if located is not None:
-        task, crossed = located[0], with_steady_scale(*located)
+        task = located[0]
+        crossed = with_steady_scale(*located)
         summary = np.empty((datasets, rows, 2 * targets), np.float32)
         summary[:, used] = crossed.outputs
         summary[:, ~used] = crossed.ensemble(examples.features[~used], threads)
@@ -96,10 +99,12 @@ def learn_stages(
             spread=crossed.outputs.std(axis=1) + np.float32(_LEAST_SPREAD),
             reach=task.constants,
         )
-        held_out, sizes = np.concatenate([summary, held_out], axis=2), future_size(task, crossed)
+        held_out = np.concatenate([summary, held_out], axis=2)
+        sizes = future_size(task, crossed)
 
     conditioned = Conditioned(conditioner, response, examples.features, held_out)
-    latent, residuals = latent_examples(examples, response, outcomes), Curve.identity(datasets, targets)
+    latent = latent_examples(examples, response, outcomes)
+    residuals = Curve.identity(datasets, targets)
     laws: list[list[ResidualLaw]] = []
     # The papers' plain field learns the values themselves, unless it must join several targets' point masses.
     if located is not None or (targets > 1 and conditioner.ensembles):

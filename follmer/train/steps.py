@@ -24,7 +24,8 @@ def choose_solver(
     seed: int, threads: int | None = None,
 ) -> Solver:  # fmt: skip
     """The cheapest solver that keeps within the limits at some of these conditions, (rows, ·)."""
-    rng, targets = np.random.default_rng(seed), field.outputs
+    rng = np.random.default_rng(seed)
+    targets = field.outputs
     conditions = conditions[None, rng.integers(len(conditions), size=SOLVER.rows)]
     noise = rng.standard_normal((1, SOLVER.rows, SOLVER.draws, targets), np.float32)
     if targets == 1:
@@ -42,11 +43,13 @@ def choose_solver(
 
     def measured(name: str, steps: int, half_precision: bool = False) -> Solver:
         table = solver_table(name, steps, True, time_range)
-        draws, truth = solve(name, steps, half_precision)[0], fine(len(table))[0]
+        draws = solve(name, steps, half_precision)[0]
+        truth = fine(len(table))[0]
         return Solver(name, steps, table, half_precision, mean_error(draws, truth))
 
     def passes(solver: Solver) -> bool:
-        quantiles, truth = solve(solver.name, solver.steps, False)[1], fine(len(solver.table))[1]
+        quantiles = solve(solver.name, solver.steps, False)[1]
+        truth = fine(len(solver.table))[1]
         near = solver.error < SOLVER.margin * SOLVER.error
         return near and (targets > 1 or _sound_quantiles(quantiles[..., 0], truth[..., 0]))
 

@@ -38,7 +38,8 @@ def candidate_supports(
     if exposed:  # the masses lie outside the body, whatever its gain
         lower, upper = max(lower, 0.0), values[-1] if found[-1] else upper
     listed = discrete and not exposed and _is_list(values, counts)
-    values, counts = values[body], counts[body]
+    values = values[body]
+    counts = counts[body]
     grid = find_grid(values, counts, robust_spread(np.repeat(values, counts))) if discrete else None
     support = Support(floor=lower, ceiling=upper, least=lower, greatest=upper, masses=masses)
     if listed or (discrete and not exposed and _is_list(values, counts)):
@@ -65,7 +66,8 @@ def robust_spread(values: np.ndarray, weights: np.ndarray | None = None) -> floa
     if not len(values) or values.min() == values.max():
         return 0.0
     kept = without_isolated(values)
-    values, weights = values[kept], None if weights is None else weights[kept]
+    values = values[kept]
+    weights = None if weights is None else weights[kept]
     low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
     values = values.clip(low, high) if low < high else values
     variance = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)

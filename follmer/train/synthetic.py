@@ -32,12 +32,11 @@ def cluster_rows(
     feature_summary: FeatureSummary, encoder: Encoder, rows: int, rng: np.random.Generator
 ) -> np.ndarray:
     """(rows, width) in float32, which lie close to the real ones. Without clusters, there are none."""
-    parts, shares = (
-        [np.zeros((0, encoder.width), np.float32)],
-        feature_summary.cluster_shares.astype(np.float64),
-    )
+    parts = [np.zeros((0, encoder.width), np.float32)]
+    shares = feature_summary.cluster_shares.astype(np.float64)
     for at, count in enumerate(rng.multinomial(rows, shares / shares.sum()) if len(shares) else ()):
-        mean, spread = feature_summary.cluster_means[at], feature_summary.cluster_spreads[at]
+        mean = feature_summary.cluster_means[at]
+        spread = feature_summary.cluster_spreads[at]
         offsets = _gaussian(feature_summary.cluster_loadings[at], spread, count, rng)
         features = (mean + offsets).clip(feature_summary.quantiles[0], feature_summary.quantiles[-1])
         parts.append(_with_categories(features, offsets / (spread + 1e-6), mean, encoder, rng))
@@ -57,7 +56,8 @@ def _with_categories(
     features: np.ndarray, scores: np.ndarray, means: np.ndarray, encoder: Encoder, rng: np.random.Generator
 ) -> np.ndarray:
     """Make each category one of its levels, or now and then an unseen one."""
-    rows, grid = len(features), np.linspace(-6, 6, 97)
+    rows = len(features)
+    grid = np.linspace(-6, 6, 97)
     for column, place in encoder.category_places():
         known = len(column.levels)
         common = min(known, ONE_HOT_LEVELS, column.table.shape[1])

@@ -75,7 +75,8 @@ def fit_residual_law(
 
 def rising(values: np.ndarray) -> np.ndarray:
     """The same curve in float32, with every step upwards and its middle where it was."""
-    steps, middle = np.maximum(np.diff(values), _LEAST_STEP * (1 + np.abs(values[1:]))), len(values) // 2
+    steps = np.maximum(np.diff(values), _LEAST_STEP * (1 + np.abs(values[1:])))
+    middle = len(values) // 2
     # Summed from the middle outwards, so that a huge far tail does not cost the body its digits.
     left, right = steps[:middle][::-1].cumsum()[::-1], steps[middle:].cumsum()
     return (values[middle] + np.concatenate([-left, [0], right])).astype(np.float32)
@@ -84,7 +85,8 @@ def rising(values: np.ndarray) -> np.ndarray:
 def _fit(residuals: np.ndarray, weights: np.ndarray) -> ResidualLaw:
     kept = without_isolated(residuals)
     order = np.argsort(residuals[kept])
-    residuals, weights = residuals[kept][order], weights[kept][order].astype(np.float64)
+    residuals = residuals[kept][order]
+    weights = weights[kept][order].astype(np.float64)
     rows = weights.sum() ** 2 / (weights**2).sum()
     levels = (weights.cumsum() - weights / 2) / weights.sum()
     scores = normal.quantile(levels.clip(1e-9, 1 - 1e-9))
@@ -98,7 +100,8 @@ def _fit(residuals: np.ndarray, weights: np.ndarray) -> ResidualLaw:
     rough = np.interp(SCORES.clip(-lower.start, upper.start), scores, residuals)
     rough += upper.rise(SCORES) - lower.rise(SCORES)[::-1]
     # On a scale where skewed and heavy laws are nearly straight, smoothing hardly biases them.
-    middle, width = np.interp(0, scores, residuals), max(np.ptp(np.interp([-1, 1], scores, residuals)), 1e-6)
+    middle = np.interp(0, scores, residuals)
+    width = max(np.ptp(np.interp([-1, 1], scores, residuals)), 1e-6)
     straight = np.arcsinh((rough - middle) / width)
     window = np.exp(normal.log_density(SCORES[np.abs(SCORES) <= 4 * TAILS.bandwidth] / TAILS.bandwidth))
     smooth = np.convolve(np.pad(straight, len(window) // 2, "edge"), window / window.sum(), "valid")
@@ -114,7 +117,8 @@ def _tail(residuals: np.ndarray, scores: np.ndarray, rows: float) -> Tail:
     beyond = min(TAILS.rows, rows / 5)
     start = -float(normal.quantile(beyond / rows))
     used = scores[1:] > -normal.quantile(min(rows / 3, max(beyond, TAILS.shape_rows * rows**0.5)) / rows)
-    middles, gaps = ((scores[1:] + scores[:-1]) / 2)[used], np.diff(scores)[used]
+    middles = ((scores[1:] + scores[:-1]) / 2)[used]
+    gaps = np.diff(scores)[used]
     slopes = np.diff(residuals)[used] / np.maximum(gaps, 1e-12)
     # Each slope is its expectation times a standard exponential. For each shape, find the best scale.
     growth = _SHAPES[:, None] * (middles**2 - start**2) / 2

@@ -26,12 +26,14 @@ def with_typical_totals(
     model: Model, laws: list[list[ResidualLaw]], examples: Examples, y: np.ndarray, threads: int | None
 ) -> tuple[Model, list[list[ResidualLaw]]]:
     """The model, and its laws with their new shapes. `y` is (replicates, rows, targets)."""
-    values, laws = model.residuals.values.copy(), [list(own) for own in laws]
+    values = model.residuals.values.copy()
+    laws = [list(own) for own in laws]
     rows = slice(None, None, -(-examples.rows // TAILS.sample_rows))
     for replicate, own in enumerate(laws):
         row_laws = None
         for target, law in enumerate(own):
-            support, outcomes = model.response.supports[target], y[replicate, rows, target]
+            support = model.response.supports[target]
+            outcomes = y[replicate, rows, target]
             side = 1 if outcomes.mean() >= np.median(outcomes) else -1
             tail = law.upper if side > 0 else law.lower
             unbounded = np.isinf(support.greatest if side > 0 else support.least)
@@ -52,7 +54,8 @@ def _reshaped(values: np.ndarray, side: int, change: float) -> np.ndarray:
         return values
     middles = side * (SCORES[1:] + SCORES[:-1]) / 2
     growth = (np.maximum(middles, TAILS.reshaped_from) ** 2 - TAILS.reshaped_from**2) / 2
-    steps, middle = np.diff(values.astype(np.float64)) * np.exp(change * growth), len(values) // 2
+    steps = np.diff(values.astype(np.float64)) * np.exp(change * growth)
+    middle = len(values) // 2
     left, right = steps[:middle][::-1].cumsum()[::-1], steps[middle:].cumsum()
     return rising(values[middle] + np.concatenate([-left, [0], right]))
 
@@ -74,7 +77,8 @@ def _shape_change(
     allowed = np.copysign(max(TAILS.total_errors * error, TAILS.total_share * weights @ np.abs(y)), found)
     if abs(found) <= abs(allowed):
         return 0.0
-    short, past = 0.0, TAILS.shape_changes[int(found < 0)]
+    short = 0.0
+    past = TAILS.shape_changes[int(found < 0)]
     for _ in range(_BISECTIONS):
         middle = (short + past) / 2
         short, past = (middle, past) if (excess(middle) - allowed) * found > 0 else (short, middle)

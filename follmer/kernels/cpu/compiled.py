@@ -30,7 +30,8 @@ _UNREAD = (ctypes.c_void_p * 1)()
 # numpy's C ABI puts an array's data pointer right after the object's header. Reading it there is several
 # times quicker than `array.ctypes.data`, which would take longer than a small launch itself.
 _DATA, _at = object.__basicsize__, ctypes.c_void_p.from_address
-_compiling, _scratch = threading.Lock(), threading.local()
+_compiling = threading.Lock()
+_scratch = threading.local()
 # A fork waits for a compilation to end, since the child would otherwise inherit the lock and LLVM half used.
 os.register_at_fork(
     before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release

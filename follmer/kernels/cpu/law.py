@@ -17,13 +17,15 @@ RISE = Kernel("law", "raise_knots")
 STRETCH = 4  # numbers that place a point mass in a row
 _PIECE_DRAWS = 1 << 18  # about a millisecond
 _ROW_COST = 32  # in draws
-_NODES, _NODE_REACH = 128, 8.0
+_NODES = 128
+_NODE_REACH = 8.0
 _ABSENT = np.zeros(1)
 
 
 def law_arguments(laws: Laws, replicate: int) -> tuple[Argument, ...]:
     """What every kernel of `source/law.py` starts with, up to the range of rows."""
-    residuals, knots = laws.residuals.values[replicate], _own(laws.knots.values, replicate)
+    residuals = laws.residuals.values[replicate]
+    knots = _own(laws.knots.values, replicate)
     return (
         laws.support.rules, residuals, len(residuals), float(laws.residuals.reach),
         knots, knots.shape[1], float(laws.knots.reach), knots.shape[1] * (len(knots) > 1),

@@ -26,17 +26,23 @@ def _round_up(count: int, multiple: int) -> int:
 class Layout:
     def __init__(self, network: Network, ramps: PiecewiseLinearEncoding) -> None:
         self.sizes = [network.inputs, *network.hidden, network.outputs]
-        self.layers, self.outputs = len(network.hidden), network.outputs
+        self.layers = len(network.hidden)
+        self.outputs = network.outputs
         self.plain = network.inputs - len(ramps)
 
-        entries, terms, size, activations = [], _round_up(self.plain, TILE), 0, 0
+        entries = []
+        terms = _round_up(self.plain, TILE)
+        size = 0
+        activations = 0
         for layer, width in enumerate(self.sizes[1:]):
             units = _round_up(width, LANES if layer < self.layers else TILE)
             bias = size + (terms + (0 if layer else len(ramps))) * units
             entries.append((terms, units, size, bias, activations))
             terms, size, activations = units, bias + _round_up(units, LANES), activations + terms * CHUNK
         self.shape = np.array([*entries, (0, 0, size, size, activations)], np.int64)
-        self.size, self.first_size, self.activations = size, entries[1][WEIGHTS], activations
+        self.size = size
+        self.first_size = entries[1][WEIGHTS]
+        self.activations = activations
 
         # The number of columns with ramps, then each one's first ramp and column, then the number of ramps.
         firsts = np.flatnonzero(np.diff(ramps.columns, prepend=-1))
@@ -54,7 +60,8 @@ class Layout:
         return packed
 
     def unpack(self, packed: np.ndarray) -> Network:
-        members, sizes = len(packed), self.sizes
+        members = len(packed)
+        sizes = self.sizes
         network = Network(
             tuple(np.empty((members, sizes[i], sizes[i + 1]), np.float32) for i in range(len(sizes) - 1)),
             tuple(np.empty((members, width), np.float32) for width in sizes[1:]),

@@ -53,7 +53,9 @@ class CpuSampler:
         self.piece = max(1, _PIECE_WORK // (self.weights.shape[1] * len(self.table) * LANES)) * LANES
 
     def draw(self, batch: Batch, out: np.ndarray) -> None:
-        count, replicates, piece = batch.rows * batch.draws, len(batch.keys), self.piece
+        count = batch.rows * batch.draws
+        replicates = len(batch.keys)
+        piece = self.piece
         if replicates == 1 and 0 < count <= piece:
             return self.launch(batch, 0, 0, count, out)
 

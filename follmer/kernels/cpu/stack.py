@@ -33,7 +33,8 @@ class Stack:
 
     def average(self, inputs: np.ndarray, members: range, threads: int | None = None) -> np.ndarray:
         """From float32, C-contiguous (rows, features) to the mean of these members: (rows, outputs)."""
-        layout, (rows, features) = self.layout, inputs.shape
+        layout = self.layout
+        rows, features = inputs.shape
         out = np.zeros((rows, layout.outputs), np.float32)
         piece = (_PIECE_WORK // (len(members) * layout.size * SPAN) or 1) * SPAN
 

@@ -11,7 +11,8 @@ from follmer.kernels.training_spec import Loss, Member, TrainingProblem, held_we
 
 KERNEL = Kernel("training", "train_member")
 
-_PARAMETERS, _AVERAGED = 0, 3
+_PARAMETERS = 0
+_AVERAGED = 3
 _LAUNCH_WORK = 1 << 34  # weights times examples: about half a second
 
 
@@ -42,7 +43,9 @@ class CpuTrainer:
         return losses
 
     def _launch(self, active: np.ndarray, steps: range, rates: np.ndarray, ema_rate: float) -> np.ndarray:
-        problem, layout, sums = self.problem, self.layout, np.empty(len(active))
+        problem = self.problem
+        layout = self.layout
+        sums = np.empty(len(active))
 
         def launch(place: int) -> None:
             member = self.members[active[place]]
