@@ -9,7 +9,7 @@ import torch
 
 from follmer.engine.backends import get_gpu_sampler, required_device
 from follmer.engine.extrapolation import Extrapolation
-from follmer.engine.laws import is_stochastic, knot_count, reads_knots, wants_flow
+from follmer.engine.laws import RowLaws, is_stochastic, knot_count, reads_knots, wants_flow
 from follmer.engine.model import KNOT_REACH, Model
 from follmer.engine.options import Options
 from follmer.engine.shocks import ALONE, Grouping, factor_counters, shared_variances
@@ -53,6 +53,11 @@ class GpuModel:
         self.generator = generator and gpu_ensemble(generator.network, generator.folds, generator.ramps, card)
         self.identity = DeviceCurve.of(Curve.identity(1, 1), card)
         self.no_keys = card.tensor(np.zeros(model.replicates), torch.int64)
+
+        self.shared_curves = None  # where the field ignores its condition: the residuals and the knots
+        if model.targets == 1 and model.unconditional:
+            laws = RowLaws.of(model, np.zeros((1, model.encoder.width)), Options(backend="cpu")).marginal()
+            self.shared_curves = DeviceCurve.of(laws.residuals, card), DeviceCurve.of(laws.knots, card)
 
         self.targets: list[GpuTarget] = []
         first = conditioner.summaries
@@ -151,12 +156,16 @@ class GpuRowLaws:
         scores = torch.linspace(
             -KNOT_REACH, KNOT_REACH, count, dtype=torch.float32, device=self.features.device
         )
-        # One row serves all where the field ignores its condition.
-        shared = model.unconditional
-        conditions = self.features.new_zeros(1, 1, model.condition_width) if shared else self.conditions
-        batch = DeviceBatch(conditions, count, self.arrays.no_keys, noise=scores.view(1, 1, count, 1))
+        batch = DeviceBatch(self.conditions, count, self.arrays.no_keys, noise=scores.view(1, 1, count, 1))
         states = get_gpu_sampler(model, replace(options, precision="float32")).states(batch)
         return rising_knots(states[..., 0] - scores, KNOT_REACH)
+
+    def from_knots(self) -> DeviceLaws:
+        """One target's laws, for a job that `reads_knots`."""
+        if self.arrays.shared_curves is None:
+            return self.marginal(0, self.knots(self.options))
+        residuals, knots = self.arrays.shared_curves
+        return replace(self.marginal(0, knots), residuals=residuals)
 
     def marginal(self, target: int, knots: DeviceCurve) -> DeviceLaws:
         own, column = self.arrays.targets[target], self.model.conditioner.exposure
@@ -201,7 +210,7 @@ class GpuRowLaws:
         model, options, identity = self.model, self.options, self.arrays.identity
         scores: DeviceScores = counters if noise is None else noise[..., 0]
         if reads_knots(model, options, draws):
-            return self.marginal(0, self.knots(options)).draw(scores, out[..., 0])
+            return self.from_knots().draw(scores, out[..., 0])
 
         if model.targets == 1:
             inner = np.isfinite(model.response.mass_edges[0]).any() and not is_stochastic(model, options)

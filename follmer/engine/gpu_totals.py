@@ -41,9 +41,7 @@ class GpuTotals(GpuDraws):
         if self.reads_knots:
             laws, counters = self._laws(upload, piece)
             shock = self._shock(upload, piece, laws, 0)
-            parts = [
-                own.sum_laws(laws.marginal(0, laws.knots(self.options)), counters, shock, sums.shape[-1])
-            ]
+            parts = [own.sum_laws(laws.from_knots(), counters, shock, sums.shape[-1])]
         else:
             parts = [own.sum_draws(drawn) for drawn in self.drawn(upload, piece, torch.float64).unbind(3)]
         with lock.take():  # other channels add to the same sums

@@ -96,8 +96,8 @@ def unconditional(model):
 MODELS = {
     "generator": lambda: made_up([AMOUNTS], generator=True, exposure=2),
     "replicates": lambda: made_up([INNER_MASS], replicates=2),
-    "one shape": lambda: unconditional(made_up([COUNTS], replicates=2)),
-    "several": lambda: replace(made_up([Support(), AMOUNTS]), relations=ORDERED),
+    "one shape": lambda: unconditional(made_up([AMOUNTS], replicates=2)),
+    "several": lambda: replace(made_up([COUNTS, AMOUNTS]), relations=ORDERED),
     "plain": lambda: made_up([Support(floor=0, plateaus=np.array([[1.0, 0.5]]))], plain=True),
 }
 

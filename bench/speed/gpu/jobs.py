@@ -93,7 +93,9 @@ def bootstrap() -> None:
     seconds, means = {}, {}
     for backend in ("triton", "cpu"):
         start = time.perf_counter()
-        boot = DeepBootstrap(n_replicates=REPLICATES, backend=backend, **FIT).fit(X, y)
+        boot = DeepBootstrap(
+            FollmerRegressor(backend=backend, **FIT), n_replicates=REPLICATES, random_state=0
+        ).fit(X, y)
         seconds[backend] = time.perf_counter() - start
         means[backend] = boot.predict(X[:20], backend="cpu")
         print(f"bootstrap, {backend}: {seconds[backend]:.1f} s", flush=True)

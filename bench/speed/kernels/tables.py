@@ -31,7 +31,7 @@ def sampling_tables(suite: Suite, records: list[Record]) -> str:
         f"The fused {suite.half} kernel's speed, as a multiple of each peer's:": (
             ratios(suite, race) for race in races
         ),
-        "The settings that each peer chose:": map(_settings, races),
+        "The settings that each peer chose:": (row for row in map(_settings, races) if len(row) > 2),
         "The fused float32 kernel against one core's measured multiply-add peak:": (
             _peak_share(race["float32"], peak) for peak in peaks for race in races
         ),
