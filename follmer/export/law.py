@@ -87,13 +87,17 @@ def choose_masses(g: Builder, law: Marginal, knots: Table | None, scores: str) -
     *chances, body = (g.cast(chance, F32) for chance in law.chances)
     under, over = left, right = _normal_cdfs(g, scores)
     hits = []
+    inner = np.flatnonzero(np.isfinite(law.edges))
+    shares = _body_shares(g, law, knots, law.edges[inner]) if len(inner) else ()
     for place, (chance, edge) in enumerate(zip(chances, law.edges, strict=True)):
-        below, above = (F32(edge > 0), F32(edge < 0)) if np.isinf(edge) else _body_shares(g, law, knots, edge)
-        rise = g("Sub", under, g("Sum", g("Mul", body, below), *chances[:place]))
-        fall = g("Sub", over, g("Sum", g("Mul", body, above), *chances[place + 1 :]))
-        hits.append(g("Greater", g("Min", g("Min", rise, fall), chance), F32(0)))
-        left = g("Sub", left, g("Min", g("Relu", rise), chance))
-        right = g("Sub", right, g("Min", g("Relu", fall), chance))
+        ends: list[Operand] = [F32(edge > 0), F32(edge < 0)]
+        if np.isfinite(edge):
+            ends = [g("Gather", share, [int(inner.searchsorted(place))], axis=1) for share in shares]
+        rise = g("Sub", under, g("Sum", g("Mul", body, ends[0]), *chances[:place]))
+        fall = g("Sub", over, g("Sum", g("Mul", body, ends[1]), *chances[place + 1 :]))
+        rise, fall = (g("Min", g("Relu", side), chance) for side in (rise, fall))
+        hits.append(g("Greater", g("Min", rise, fall), F32(0)))
+        left, right = g("Sub", left, rise), g("Sub", right, fall)
     tail = g(
         "Clip",
         g("Div", g("Min", left, right), g("Max", body, F32(LEAST_CHANCE))),
@@ -137,8 +141,13 @@ def respond(g: Builder, law: Marginal, states: str, hits: list[str]) -> str:
     y = _clip(g, y, support.least, support.greatest)
     if len(support.values):
         y = g("Gather", support.values, g.cast(y, np.int64))
-    for hit, mass in zip(hits, support.masses, strict=True):
-        y = g("Where", hit, mass, y)
+    if len(hits) == 1:
+        return g("Where", hits[0], support.masses[0], y)
+    if hits:  # `Where` is slow, so one serves them all
+        number = g("Max", *(g("Mul", g.cast(hit, F32), F32(place + 1)) for place, hit in enumerate(hits)))
+        places = g("Reshape", g.cast(number, np.int32), [1, -1])
+        masses = g("GatherElements", np.append(0, support.masses)[None], places, axis=1)
+        y = g("Where", g("Greater", number, F32(0)), g("Reshape", masses, g("Shape", y), allowzero=1), y)
     return y
 
 
@@ -152,16 +161,21 @@ def _piece(g: Builder, table: Table, cell: str) -> tuple[str, str]:
 def _invert(g: Builder, table: Table, values: str) -> str:
     if table.count == 2:
         return values
-    own = g("Transpose", values) if table.shared else values
+    own = g("Reshape", values, [1, -1]) if table.shared else values
     cell = bisect(g, table.values, table.count - 1, own)
     left, rise = _piece(g, table, cell)
     place = g("Add", g.cast(cell, F32), g("Div", g("Sub", own, left), g("Max", rise, F32(1e-20))))
     found = g("Sub", g("Mul", place, F32(2 * table.reach / (table.count - 1))), F32(table.reach))
-    return g("Clip", g("Transpose", found) if table.shared else found, F32(-1e9), F32(1e9))
+    return g(
+        "Clip",
+        g("Reshape", found, g("Shape", values), allowzero=1) if table.shared else found,
+        F32(-1e9),
+        F32(1e9),
+    )
 
 
-def _body_shares(g: Builder, law: Marginal, knots: Table | None, edge: np.float64) -> tuple[str, str]:
-    residual = g("Div", g("Sub", edge, law.location), law.scale)
+def _body_shares(g: Builder, law: Marginal, knots: Table | None, edges: np.ndarray) -> tuple[str, str]:
+    residual = g("Div", g("Sub", edges, law.location), law.scale)
     state = _invert(g, law.residuals, g.cast(_clip(g, residual, -1e18, 1e18), F32))
     return _normal_cdfs(g, state if knots is None else _invert(g, knots, state))
 

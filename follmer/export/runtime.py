@@ -22,7 +22,8 @@ METADATA_FORMAT = 1
 _CUDA = "CUDAExecutionProvider"
 # Trajectories in one call: a CPU thread's activations stay in its cache, and a GPU is kept busy.
 _CPU_CHUNK, _CUDA_CHUNK = 2048, 1 << 20
-_ROW_COST = 8  # a row's location-scale network takes the room of this many trajectories
+_ROW_COST = 8  # a row's conditioner takes the room of this many trajectories
+_KNOT_DRAWS = 16  # draws from knots that take the room of one trajectory
 
 Arrays = dict[str, np.ndarray]
 
@@ -57,6 +58,7 @@ class OnnxSampler:
         self.targets = len(metadata["targets"])
         self.noisy_steps = metadata["noisy_steps"]
         self.chunk = _CUDA_CHUNK if device == "cuda" else _CPU_CHUNK * (threads or available_threads())
+        self._packing = _KNOT_DRAWS if metadata.get("knots") and device == "cpu" else 1
         tables = {name: np.array(table, np.float32) for name, table in metadata["category_tables"].items()}
         if not metadata["fixed"]:  # the graph holds the tables, and the encoder only reads the columns
             for at, column in enumerate(metadata["encoder"]["categorical"]):
@@ -126,8 +128,8 @@ class OnnxSampler:
 
         out = np.empty(shape)
         row_step, draw_step = self.metadata["fixed"] or (
-            max(1, self.chunk // max(shape[1], _ROW_COST)),
-            self.chunk,
+            max(1, self.chunk * self._packing // max(shape[1], _ROW_COST * self._packing)),
+            self.chunk * self._packing,
         )
         for row in range(0, rows, row_step):
             feed = {name: values[row : row + row_step] for name, values in columns.items()}

@@ -67,7 +67,10 @@ def export_onnx(
     else:
         body = sampler_graph(model, table, fixed, loop, from_knots)
         body = with_constant_shapes(body, OPSET) if fixed else body
-    metadata = _metadata(model, fixed) | {"calibration": calibration}
+    metadata = _metadata(model, fixed) | {
+        "calibration": calibration,
+        "knots": from_knots and graph == "sampler",
+    }
     name = solver or model.solver.name
     write_graph(
         path, body, model, name, table, metadata, lambda file: check_export(file, model, options, from_knots)
