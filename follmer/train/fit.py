@@ -165,7 +165,7 @@ def fit_stages(
     progress("generator", 0.0)
     rows = rows_to_imitate(examples, data.encoder)
     if not for_bootstrap:
-        model, divergence = with_student(model, rows, seed, settings)
+        model, divergence = with_student(model, rows, examples, settings)
         if 0 < divergence < np.inf:
             model.record["student_divergence"] = divergence
     model = with_fitted_tails(model, learnt.laws, examples, threads)

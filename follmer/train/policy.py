@@ -220,6 +220,16 @@ class SolverPolicy:
 
 
 @dataclass(frozen=True)
+class Student:
+    rows: int
+    steps: int
+    rate: float
+    # The most allowed: twice the Kullback-Leibler divergence from the folds' mean. It costs at most half as
+    # much, relatively, in CRPS.
+    divergence: float
+
+
+@dataclass(frozen=True)
 class ShortcutPolicy:
     """The small networks that stand in for the flow and for the folds, where a check allows."""
 
@@ -228,20 +238,20 @@ class ShortcutPolicy:
     error: float = 0.0075  # with the generator's own; that leaves room for 1% on other rows
     tail_error: float = 0.012  # of the 0.1% and 99.9% quantiles, relative to their distance from the median
     most_generated: int = 65  # knots; a map that needs more has jumps that a small network would blur
-    generators: tuple[tuple[tuple[int, ...], int], ...] = (
-        ((32, 32), 3000),
-        ((64, 64, 64), 6000),
-    )  # and steps
+    # Each one's layers and steps.
+    generators: tuple[tuple[tuple[int, ...], int], ...] = (((32, 32), 3000), ((64, 64, 64), 6000))
     generator_rows: int = 4096
     hopeless: float = 4.0  # a network this many limits off will not be saved by more training
     ample: float = 10.0  # nor does one this many times closer than its limit need any
-    # Twice the Kullback-Leibler divergence from the folds' mean. It costs half as much, relatively, in CRPS.
-    divergence: float = 0.005
-    student_steps: int = 4000
-    student_rows: int = 40_000
+    student: Student = Student(rows=40_000, steps=4000, rate=1e-2, divergence=0.005)
+    # Where one target is sharply predictable, the folds differ by their noise, which a student need not copy
+    # to predict as well. It is tried on a table this large, where the first came this near.
+    second_student: Student = Student(rows=100_000, steps=10_000, rate=6e-3, divergence=0.035)
+    second_rows: int = 2000
+    second_reach: float = 0.15
     held_rows: int = 256
     swapped: float = 0.15  # the share of a synthetic row's columns that come from another row
-    rate: float = 1e-2
+    rate: float = 1e-2  # a generator's
     batch: int = 128
 
 

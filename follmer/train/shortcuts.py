@@ -28,7 +28,7 @@ from follmer.statistics import normal
 from follmer.tables.encoder import Encoder
 from follmer.train.examples import Examples
 from follmer.train.loop import LossCurve, Schedule, fresh_network, train
-from follmer.train.policy import SHORTCUTS
+from follmer.train.policy import SHORTCUTS, Student
 from follmer.train.settings import Settings
 
 _PURPOSE = 6
@@ -45,10 +45,9 @@ class Rows:
     held: np.ndarray  # real rows that no training row starts from
 
 
-def rows_to_imitate(examples: Examples, encoder: Encoder) -> Rows:
+def rows_to_imitate(examples: Examples, encoder: Encoder, count: int = SHORTCUTS.student.rows) -> Rows:
     """A network could learn the real rows by heart, so most are mixed with another row."""
     rng = examples.generator(_PURPOSE)
-    count = SHORTCUTS.student_rows
     order = rng.permutation(examples.rows)
     held = order[: max(1, min(SHORTCUTS.held_rows, examples.rows // 5))]
     rest = order[len(held) :] if len(order) > len(held) else order
@@ -64,8 +63,17 @@ def rows_to_imitate(examples: Examples, encoder: Encoder) -> Rows:
     return Rows(rng.permutation(first + moved * (second - first)), examples.features[held])
 
 
-def with_student(model: Model, rows: Rows, seed: int, settings: Settings) -> tuple[Model, float]:
+def with_student(model: Model, rows: Rows, examples: Examples, settings: Settings) -> tuple[Model, float]:
     """The model with one network for its conditioner, if that is close enough, and how close it came."""
+    found, divergence = _taught(model, rows, SHORTCUTS.student, examples.seed, settings)
+    worthwhile = model.targets == 1 and examples.rows >= SHORTCUTS.second_rows and settings.max_steps is None
+    if found is model and worthwhile and 0 < divergence < SHORTCUTS.second_reach:
+        rows = rows_to_imitate(examples, model.encoder, SHORTCUTS.second_student.rows)
+        return _taught(model, rows, SHORTCUTS.second_student, examples.seed, settings)
+    return found, divergence
+
+
+def _taught(model: Model, rows: Rows, student: Student, seed: int, settings: Settings) -> tuple[Model, float]:
     conditioner = model.conditioner
     if sum(ensemble.folds for ensemble in conditioner.ensembles) < 2:
         return model, 0.0
@@ -88,12 +96,12 @@ def with_student(model: Model, rows: Rows, seed: int, settings: Settings) -> tup
     )
     wanted = teacher.outputs - conditioner.bias[:, None]
     problem = _problem(features, wanted, _information(teacher), ramps)
-    steps = min(SHORTCUTS.student_steps, settings.max_steps or SHORTCUTS.student_steps)
+    steps = min(student.steps, settings.max_steps or student.steps)
     start = Network(tuple(weights), tuple(biases))
     network, divergence = _imitate(
-        problem, len(rows.held), start, steps, SHORTCUTS.divergence, seed, settings
+        problem, len(rows.held), start, steps, student.rate, student.divergence, seed, settings
     )
-    if not divergence <= SHORTCUTS.divergence:
+    if not divergence <= student.divergence:
         return model, divergence
     if exposure is not None:
         network.biases[0][:] += network.weights[0][:, exposure]
@@ -159,7 +167,9 @@ def choose_knots(model: Model, rows: Rows, seed: int, settings: Settings, genera
         start.biases[-1][:] = problem.targets.mean(axis=1)
         start.weights[0][:] *= _read_by_field(model)
         steps = min(steps, settings.max_steps or steps)
-        network = _imitate(problem, len(held.rows.features), start, steps, np.inf, seed, settings)[0]
+        network = _imitate(
+            problem, len(held.rows.features), start, steps, SHORTCUTS.rate, np.inf, seed, settings
+        )[0]
         generator = Ensemble(network, 1, problem.ramps)
         found = check(rising_knots(generator(held.rows.conditions[0], settings.threads), KNOT_REACH))
         excess = max(found[0] / SHORTCUTS.error, found[1] / SHORTCUTS.tail_error)
@@ -214,7 +224,14 @@ def _problem(
 
 
 def _imitate(
-    problem: TrainingProblem, held: int, start: Network, steps: int, aim: float, seed: int, settings: Settings
+    problem: TrainingProblem,
+    held: int,
+    start: Network,
+    steps: int,
+    rate: float,
+    aim: float,
+    seed: int,
+    settings: Settings,
 ) -> tuple[Network, float]:
     """The trained network, and its loss on the first `held` rows."""
 
@@ -229,7 +246,7 @@ def _imitate(
     members = [Member(0, seed, np.arange(held, len(problem.weights)), np.arange(held))]
     # The examples are exact and plentiful, so the rate just tapers: there is no stall to wait for.
     schedule = Schedule(
-        SHORTCUTS.rate,
+        rate,
         steps,
         round_steps=100,
         patience=steps,
