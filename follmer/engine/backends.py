@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from follmer.engine.model import Model
-from follmer.engine.options import Options, asks_for_flow, table_for
+from follmer.engine.options import Options, drawing_model, table_for
 from follmer.engine.selfcheck import CheckedSampler, GpuFailure, gpu_failures
 from follmer.errors import FollmerWarning
 from follmer.kernels.cpu.chip import HAS_BF16_DOT
@@ -91,8 +91,7 @@ def get_sampler(model: Model, options: Options) -> tuple[Flow, Sampler]:
     key = (options, required_device() if options.backend == "triton" else None)
     found = kept.get(key)
     if found is None:
-        if model.flow_map is not None and not asks_for_flow(options):
-            model = model.few_step
+        model = drawing_model(model, options)
         flow = Flow(model.field, table_for(model, options))
         half_precision = options.precision == "auto" and model.solver.reduced_precision
         found = flow, make_sampler(flow, options, half_precision)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from follmer.engine.limits import MAX_THREADS, one_of, whole_number
-from follmer.engine.model import AnyModel
+from follmer.engine.model import AnyModel, Model
 from follmer.engine.solvers import solver_table
 from follmer.errors import FollmerError
 
@@ -55,6 +55,11 @@ def asks_for_flow(options: Options) -> bool:
     """Whether the caller chose a solver or a precision, so that no network may stand in for the flow."""
     own_solver = options.solver is None and options.steps is None and options.closing_step
     return options.precision != "auto" or not own_solver
+
+
+def drawing_model(model: Model, options: Options) -> Model:
+    """The model whose field and solver make the draws: its `few_step` form, unless the flow is asked for."""
+    return model if model.flow_map is None or asks_for_flow(options) else model.few_step
 
 
 def table_for(model: AnyModel, options: Options) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from follmer.engine import backends
 from follmer.engine.laws import knot_count, reads_knots
 from follmer.engine.model import Model
-from follmer.engine.options import Options, asks_for_flow, table_for
+from follmer.engine.options import Options, drawing_model, table_for
 from follmer.kernels.cpu.threads import available_threads
 from follmer.kernels.sampling_spec import Network
 
@@ -56,8 +56,7 @@ class Work:
         if reads_knots(model, options, draws):
             ready = (model.knots and model.knots.generator) or model.unconditional
             draws = 0 if ready else knot_count(model, options)
-        if model.flow_map is not None and not asks_for_flow(options):
-            model = model.few_step
+        model = drawing_model(model, options)
         # The condition's share of the field is computed once a row.
         step = _weights(model.field) - model.replicates * model.condition_width * sum(model.field.hidden[:1])
         moved = 4 * model.replicates * (model.condition_width + draws * model.targets)

@@ -13,7 +13,7 @@ from follmer.atomic import atomic_write
 from follmer.engine.laws import reads_knots
 from follmer.engine.limits import one_of, whole_number
 from follmer.engine.model import AnyModel, Model
-from follmer.engine.options import Options, asks_for_flow, table_for
+from follmer.engine.options import Options, drawing_model, table_for
 from follmer.errors import FollmerError
 from follmer.export.check import check_export
 from follmer.export.runtime import METADATA_FORMAT, METADATA_KEY, import_onnxruntime
@@ -51,8 +51,8 @@ def export_onnx(
     fixed = _fixed_shape(graph, form, rows, draws)
     model = model.fitted()
     options = Options(solver, steps, closing_step)
-    if graph == "sampler" and model.flow_map is not None and not asks_for_flow(options):
-        model = model.few_step
+    if graph == "sampler":
+        model = drawing_model(model, options)
     table = table_for(model, options)
     _check_size(model, len(table))
     import_writer()

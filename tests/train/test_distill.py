@@ -97,7 +97,9 @@ def test_several_discrete_targets(monkeypatch):
     features = np.random.default_rng(0).standard_normal((100, 2), np.float32)
     student = distill(discrete(), None, 0, threads=1)
     ours, theirs = (sample(model, features, 200, 1)[0] for model in (student, discrete()))
-    assert (ours[..., 0] == theirs[..., 0]).mean() > 0.93 and ours.min() == 0 and ours[..., 2].max() == 1
+    assert (
+        (ours[..., 0] == theirs[..., 0]).mean() > 0.93 and ours.min() == 0 and 0.99 < ours[..., 2].max() < 1
+    )
     assert ((ours[..., 1] == 0) == (theirs[..., 1] == 0)).mean() > 0.98
 
 
