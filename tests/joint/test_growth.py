@@ -13,7 +13,7 @@ from follmer.engine.density import state_log_density
 from follmer.engine.options import Options
 from follmer.export.runtime import OnnxSampler
 from follmer.progress import silent
-from follmer.train import field, growth, soap
+from follmer.train import field, fit, growth, soap
 from follmer.train.examples import Examples
 from follmer.train.policy import Rung
 from follmer.train.settings import Settings
@@ -35,8 +35,7 @@ def fitted_field(y, grow, hidden=(16, 16)):
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    monkeypatch.setattr(field, "_STEPS", 600)
-    monkeypatch.setattr(field, "HIDDEN", (16, 16))
+    monkeypatch.setattr(field, "FIELDS", replace(field.FIELDS, steps=600, hidden=(16, 16)))
     rungs = (Rung((16, 16, 16), 300), Rung((32, 32, 32), 900))
     monkeypatch.setattr(growth, "GROWTH", replace(growth.GROWTH, rungs=rungs, batch=256))
 
@@ -58,6 +57,19 @@ def test_a_gaussian_costs_no_more_training(short_runs, monkeypatch):
     monkeypatch.setattr(growth, "minimise", None)
     y = np.random.default_rng(1).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], ROWS)
     assert not fitted_field(y, grow=True).grown
+
+
+def test_a_lone_target_may_keep_one_location_and_scale(short_runs, monkeypatch):
+    """Both fields are trained and scored, and the second is made to win."""
+    scores, score = [], fit.held_out_score
+    monkeypatch.setattr(fit, "shape_dominates", lambda *given: True)
+    monkeypatch.setattr(fit, "held_out_score", lambda *given: scores.append(score(*given)) or len(scores))
+    X, y = np.split(ring(np.random.default_rng(6), 2200), 2, axis=1)
+    model = FollmerRegressor(random_state=0).fit(X[:1200], y[:1200, 0])
+    rows = model.model_.conditioner(model.model_.encoder.encode(X[:1200]), model.model_.response)
+    assert np.ptp(rows.location_and_scale(0), axis=-1).max() < 1e-3
+    assert model.log_prob(X[1200:], y[1200:, 0]).mean() == pytest.approx(scores[1], abs=0.3)
+    assert np.median(np.abs(np.hypot(X, model.sample(X, 1, 0)) - 1.4)) < 0.1
 
 
 def outputs(layers, inputs):
