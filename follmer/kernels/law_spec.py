@@ -11,7 +11,7 @@ The law is a monotone map from a standard normal *score* `z` to the response.
 5. **Link** and **grid**, which `Support` defines.
 
 Steps 1 to 3 are in float32, with probabilities carried as both `u` and `1 − u` so that both tails keep
-their digits.
+their digits. A point mass is placed to about 1e-7.
 """
 
 from dataclasses import dataclass, field
