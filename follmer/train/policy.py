@@ -33,6 +33,7 @@ class SupportPolicy:
     link_doubt: float = 10.0
     isolation: float = 1e3  # a few values this many times further out than all the rest are slips
     isolated_rows: int = 5  # "a few" is this, or one in 200
+    least_others: int = 30  # rows off the median that "the rest" must hold
 
 
 @dataclass(frozen=True)

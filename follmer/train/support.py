@@ -57,7 +57,11 @@ def without_isolated(values: np.ndarray) -> np.ndarray:
     outer = np.sort(distances)[
         -(min(len(values) // 10, max(SUPPORT.isolated_rows, len(values) // 200)) + 1) :
     ]
-    jumps = np.flatnonzero((outer[1:] > SUPPORT.isolation * outer[:-1]) & (outer[:-1] > 0))
+    # Among mostly equal values, a few that differ are the whole law, and none of them is a yardstick.
+    others = np.count_nonzero(distances) - np.arange(len(outer) - 1, 0, -1)
+    jumps = np.flatnonzero(
+        (outer[1:] > SUPPORT.isolation * outer[:-1]) & (outer[:-1] > 0) & (others >= SUPPORT.least_others)
+    )
     return distances <= (outer[jumps[0]] if len(jumps) else np.inf)
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.metrics import mean_tweedie_deviance
 
 from follmer import FollmerRegressor, FollmerWarning
-from follmer.train.support import candidate_supports
+from follmer.train.support import candidate_supports, without_isolated
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 real = pytest.mark.skipif(not DATA.exists(), reason="needs the public data sets beside the checkout")
@@ -231,3 +231,7 @@ def test_shortfall_matches_the_mean_of_the_largest_draws(rng):
         for level in (0.5, 0.99):
             expected = draws[:, int(level * 1_000_000) :].mean(axis=1)
             np.testing.assert_allclose(model.expected_shortfall(X[:3], level), expected, rtol=0.03)
+
+
+def test_a_few_claims_are_no_slips_beside_one_of_a_cent():
+    assert without_isolated(np.concatenate([np.zeros(3000), [0.01, 900, 1500, 2200, 4000]])).all()

@@ -10,9 +10,9 @@ from follmer.kernels.cpu.compiled import Argument, Kernel, scratch
 from follmer.kernels.cpu.threads import run_pieces
 from follmer.kernels.law_spec import Counters, Curve, Laws, Scores, float32_limits
 
-DRAW, SCORE = Kernel("law", "draw_laws"), Kernel("law", "score_latents")
-AVERAGE, NORMAL_CDF = Kernel("law", "average_bodies"), Kernel("law", "normal_cdfs")
-RISE = Kernel("law", "raise_knots")
+DRAW, SCORE = Kernel("answers", "draw_laws"), Kernel("answers", "score_latents")
+AVERAGE, NORMAL_CDF = Kernel("answers", "average_bodies"), Kernel("answers", "normal_cdfs")
+RISE = Kernel("answers", "raise_knots")
 
 STRETCH = 4  # numbers that place a point mass in a row
 _PIECE_DRAWS = 1 << 18  # about a millisecond
@@ -23,7 +23,7 @@ _ABSENT = np.zeros(1)
 
 
 def law_arguments(laws: Laws, replicate: int) -> tuple[Argument, ...]:
-    """What every kernel of `source/law.py` starts with, up to the range of rows."""
+    """What every kernel of `source/answers.py` starts with, up to the range of rows."""
     residuals = laws.residuals.values[replicate]
     knots = _own(laws.knots.values, replicate)
     return (
