@@ -14,7 +14,7 @@ import numpy as np
 from bench.common.problems import uci_split
 
 DRAWS, SPEED_DRAWS = 200, 1000
-_TREEFFUSER_ROWS = 4  # timed; all rows would take it most of an hour
+_DIFFUSED_ROWS = 8  # timed with diffgbm, which would take many minutes over all rows
 
 Sampler = Callable[[np.ndarray, int], np.ndarray]  # from test rows and a count to (rows, draws)
 
@@ -25,6 +25,16 @@ def treeffuser(X: np.ndarray, y: np.ndarray) -> Sampler:
     model = Treeffuser(seed=0, n_jobs=1)
     model.fit(X, y)
     return lambda rows, n: model.sample(rows, n_samples=n, n_parallel=n, seed=0).reshape(n, -1).T
+
+
+def diffgbm(X: np.ndarray, y: np.ndarray) -> Sampler:
+    """Flow matching in five Heun steps, which is far quicker than its default of 50 score steps."""
+    from diffgbm import DiffGBM
+
+    model = DiffGBM(seed=0, n_jobs=1, training_objective="flow_matching")
+    model.fit(X, y)
+    quick = {"n_steps": 5, "sampler_method": "heun", "seed": 0}
+    return lambda rows, n: model.sample(rows, n_samples=n, n_parallel=n, **quick).reshape(n, -1).T
 
 
 def ngboost(X: np.ndarray, y: np.ndarray) -> Sampler:
@@ -61,6 +71,7 @@ def engression(X: np.ndarray, y: np.ndarray) -> Sampler:
 
 PEERS = {
     "Treeffuser": treeffuser,
+    "diffgbm": diffgbm,
     "NGBoost": ngboost,
     "quantile-forest": quantile_forest,
     "engression": engression,
@@ -74,7 +85,7 @@ if __name__ == "__main__":
     start = time.process_time()
     sample = PEERS[peer](X, y)
     if out == "speed":
-        rows, repeats = (test_rows[:_TREEFFUSER_ROWS], 1) if peer == "Treeffuser" else (test_rows, 3)
+        rows, repeats = (test_rows[:_DIFFUSED_ROWS], 1) if peer == "diffgbm" else (test_rows, 3)
         seconds = min(timeit.repeat(lambda: sample(rows, SPEED_DRAWS), number=1, repeat=repeats))
         print(len(rows) * SPEED_DRAWS / seconds)
     else:

@@ -1,8 +1,8 @@
 """Draws a second on the UCI sets, beside other libraries with their own models.
 
-python -m bench speed libraries DATA [--treeffuser PYTHON]
+python -m bench speed libraries DATA [--sets NAME ...]
 
-Treeffuser pins an older numpy, so it takes an environment of its own.
+It needs quantile-forest and diffgbm.
 """
 
 import argparse
@@ -20,15 +20,15 @@ from bench.common.report import Record, judged, markdown, publish
 from bench.common.timing import best_seconds
 from follmer import FollmerRegressor
 
-TARGETS = {"quantile-forest": 2, "Treeffuser": 1000}
+TARGETS = {"quantile-forest": 2, "diffgbm": 1000}
 
 
-def measure(folder: str, name: str, pythons: dict[str, str]) -> Record:
+def measure(folder: str, name: str) -> Record:
     X, y, rows, _ = uci_split(folder, name)
     model = FollmerRegressor(random_state=0, threads=1).fit(X, y)
     found = {"set": name, "rows": len(rows), "evaluations": len(model.model_.solver.table)}
-    for peer, python in pythons.items():
-        command = [python, "-m", "bench.common.libraries", folder, peer, name, "speed"]
+    for peer in TARGETS:
+        command = [sys.executable, "-m", "bench.common.libraries", folder, peer, name, "speed"]
         printed = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
         found[peer] = float(printed.splitlines()[-1])
     found["follmer"] = len(rows) * SPEED_DRAWS / best_seconds(partial(model.sample, rows, SPEED_DRAWS, 0), 5)
@@ -59,9 +59,8 @@ def draw_plot(records: list[Record]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--treeffuser", default=sys.executable)
+    parser.add_argument("--sets", nargs="+", default=UCI)
     given = parser.parse_args()
-    pythons = {"quantile-forest": sys.executable, "Treeffuser": given.treeffuser}
-    records = [measure(given.data, name, pythons) for name in UCI]
+    records = [measure(given.data, name) for name in given.sets]
     draw_plot(records)
     publish("speed-libraries", records, markdown("Draws a second, on one thread:", map(row, records)))
