@@ -6,6 +6,7 @@ computed once a row, before any step.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from onnx import GraphProto
@@ -62,12 +63,20 @@ def _one_target(
     """From the row's knots, or else by `flow`. Without `placed`, no knots put the masses in order."""
     law = rows.marginal(0)
     knots = _knots(g, rows) if flow is None or (placed and np.isfinite(law.edges).any()) else None
+    if flow is None and rows.model.unconditional:  # the engine may have made one curve of the two
+        shared = _shared_laws(rows.model).marginal()
+        law, knots = replace(law, residuals=Table.of(shared.residuals)), Table.of(shared.knots)
     scores, hits = choose_masses(g, law, knots, g("Squeeze", noise, [2]))
     if flow is not None:
         states = g("Squeeze", flow(g("Unsqueeze", scores, [2])), [2])
     elif knots is not None:
         states = look_up(g, knots, scores)
     return g("Unsqueeze", respond(g, law, states, hits), [2])
+
+
+def _shared_laws(model: Model) -> RowLaws:
+    """Those of no row, for the parts that all rows share."""
+    return RowLaws.of(model, np.zeros((0, model.encoder.width)), Options(backend="cpu"))
 
 
 def _knots(g: Builder, rows: Rows) -> Table:
@@ -78,7 +87,7 @@ def _knots(g: Builder, rows: Rows) -> Table:
     if model.knots.generator is not None:
         return rising_knots(g, ensemble_outputs(g, model.knots.generator, rows.conditions), count, KNOT_REACH)
     if model.unconditional:
-        return Table.of(RowLaws.of(model, np.zeros((0, model.encoder.width)), Options(backend="cpu")).knots)
+        return Table.of(_shared_laws(model).knots)
     scores = np.linspace(-KNOT_REACH, KNOT_REACH, count, dtype=np.float32)
     sizes = g.join([g("Shape", rows.features, end=1), g.named([count, 1])], 0)
     start = _by_target(g, g("Expand", scores[:, None], sizes))

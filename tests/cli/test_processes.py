@@ -140,7 +140,7 @@ def test_no_heavy_library_is_imported(follmer, line):
 
 @pytest.fixture
 def sample_at_once(follmer):
-    """Checks the draws of several jobs. A plain field needs only one kernel, which halves the compiling."""
+    """Checks the draws of several jobs. A plain field needs the fewest kernels to be compiled."""
     follmer("fit train.csv --target y --drop id -o model --no-location-scale --max-steps 50")
     expected = load("model").sample(read_csv("rows.csv"), 5, 1, backend="cpu")
 
@@ -160,7 +160,7 @@ def test_eight_jobs_share_a_folder_and_an_empty_cache_and_one_mends_it(sample_at
     sample_at_once(8, FOLLMER_CACHE_DIR=str(cache))
     assert {path.name for path in set(folder.iterdir()) - before} == {f"{at}.npy" for at in range(8)}
 
-    [kernel] = cache.iterdir()
+    [kernel] = cache.glob("draw_laws-*")
     os.truncate(kernel, half := kernel.stat().st_size // 2)
     sample_at_once(1, FOLLMER_CACHE_DIR=str(cache))
     assert kernel.stat().st_size > half

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from follmer.engine.model import Model
 from follmer.engine.modelfile import load_model, save_model
-from follmer.kernels.sampling_spec import Network
 from follmer.loading import load
 from tests.cli.running import people, read_csv, true_mean
 
@@ -24,16 +24,14 @@ def replicated(folder):
     """`boot` has three replicates of `pair`, whose locations and fields differ."""
     model = load_model("pair")
 
-    def shifted(network):
-        steps = [np.float32(0.2 * at) for at in range(3)]
-        return Network.join(
-            [replace(network, biases=(*network.biases[:-1], network.biases[-1] + step)) for step in steps]
+    def shifted(step):
+        biases = (*model.field.biases[:-1], model.field.biases[-1] + step)
+        conditioner = replace(model.conditioner, bias=model.conditioner.bias + step)
+        return replace(
+            model, field=replace(model.field, biases=biases), conditioner=conditioner, flow_map=None
         )
 
-    stack = model.location_scale
-    centre, spread = (np.repeat(part, 3, axis=0) for part in (stack.summary_centre, stack.summary_spread))
-    stack = replace(stack, network=shifted(stack.network), summary_centre=centre, summary_spread=spread)
-    save_model(replace(model, kind="bootstrap", field=shifted(model.field), location_scale=stack), "boot")
+    save_model(Model.join([shifted(np.float32(0.2 * at)) for at in range(3)]), "boot")
 
 
 def test_draws_follow_each_rows_true_law(follmer):
