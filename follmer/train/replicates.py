@@ -169,7 +169,8 @@ def _warm_phase(phases: list[Phase]) -> Phase | None:
     """A run from the fitted weights in place of these, unless it would be no shorter.
 
     It must move the weights as far as other data would have. So the shorter it is, the higher its rate, and
-    the lighter its penalties: a short run cannot overfit, and they would pin the weights down.
+    the lighter its penalties: a short run cannot overfit, and they would pin the weights down. The lasso is
+    eased only as far as the run has passes to spare: in the fewest, it is what keeps the batches' noise out.
     """
     problem = phases[-1][0]
     _, rate = phases[0][1][0]
@@ -177,5 +178,6 @@ def _warm_phase(phases: list[Phase]) -> Phase | None:
     if (saving := sum(rounds[-1][0].stop for _, rounds in phases) / steps) <= 1:
         return None
     kept = saving**-REPLICATES.penalty_power
-    eased = replace(problem, decay=problem.decay * kept, lasso=problem.lasso * kept)
+    spare = max(0.0, 1 - REPLICATES.warm_passes * steps_a_pass(problem) / steps)
+    eased = replace(problem, decay=problem.decay * kept, lasso=problem.lasso * kept**spare)
     return eased, list(Schedule(rate * saving**REPLICATES.rate_power, steps, steps // 10).rounds())
