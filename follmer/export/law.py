@@ -144,10 +144,10 @@ def respond(g: Builder, law: Marginal, states: str, hits: list[str]) -> str:
     if len(hits) == 1:
         return g("Where", hits[0], support.masses[0], y)
     if hits:  # `Where` is slow, so one serves them all
-        number = g("Max", *(g("Mul", g.cast(hit, F32), F32(place + 1)) for place, hit in enumerate(hits)))
-        places = g("Reshape", g.cast(number, np.int32), [1, -1])
+        chosen = g("Max", *(g("Mul", g.cast(hit, F32), F32(place + 1)) for place, hit in enumerate(hits)))
+        places = g("Reshape", g.cast(chosen, np.int32), [1, -1])
         masses = g("GatherElements", np.append(0, support.masses)[None], places, axis=1)
-        y = g("Where", g("Greater", number, F32(0)), g("Reshape", masses, g("Shape", y), allowzero=1), y)
+        y = g("Where", g("Greater", chosen, F32(0)), g("Reshape", masses, g("Shape", y), allowzero=1), y)
     return y
 
 
