@@ -132,7 +132,7 @@ class ConditionerPolicy:
     target_limit: float = 1e3  # past this a value only drowns the held-out loss; the gradient is the same
     # The rows that chose the regularisation and when to stop flatter their own residuals, by this over their
     # count.
-    flattery_rows: float = 30.0
+    flattery_rows: float = 6.0
     most_flattery: float = 0.06
     # In a smaller table, log s keeps only the share β of its variation that held-out rows support. The prior
     # on β is exp(−β·steady_rows/rows).

@@ -34,4 +34,5 @@ def test_normals_are_standard_and_unrelated_along_every_axis():
 def test_streams_seeds_and_distant_rows_share_no_noise():
     keys = np.concatenate([stream_keys(seed, stream, range(3)) for seed in (0, 1) for stream in Stream])
     near, far = (normals(keys, range(row, row + 2), range(2), range(4)) for row in (0, 2**32))
-    assert len(np.unique([near, far])) == 2 * near.size
+    # Each pair comes from two words. Single float32 values would tie by chance among so many.
+    assert len(np.unique(np.reshape([near, far], (-1, 2)), axis=0)) == near.size
