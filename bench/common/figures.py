@@ -49,7 +49,8 @@ def tables(found: pd.DataFrame) -> str:
         f"The predicted training total errs by {errors.median():.1%} in the median and "
         f"{errors.max():.1%} at most, and a point mass's share by at most "
         f"{100 * found['mass_error'].max():.1f} points. "
-        f"A fit takes {_span(found['seconds'], '{:.0f}')} CPU seconds.\n\n"
+        f"A fit takes {_span(found['seconds'], '{:.0f}')} CPU seconds. "
+        "These tables were in view while the defaults were chosen.\n\n"
     )
 
 
@@ -192,7 +193,7 @@ def _headlines(frames: dict[str, pd.DataFrame]) -> Iterator[str]:
         )
     if (found := frames.get("accuracy-tables")) is not None:
         yield (
-            f"- **Calibration**, on {len(found)} real tables with no tuning: 90% intervals cover "
+            f"- **Calibration**, on {len(found)} real tables with default settings: 90% intervals cover "
             f"{_span(found['coverage'], '{:.0%}')} of held-out rows.\n"
         )
     yield "\n[Figures](docs/figures.md) has the measurements, with their methods and hardware.\n"
